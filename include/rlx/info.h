@@ -1,0 +1,89 @@
+/* What the library is, what it sees, and what it would choose.
+ *
+ * Set a struct's `size` to its sizeof before passing it. Returned names are static. */
+#ifndef RLX_INFO_H
+#define RLX_INFO_H
+
+#include <rlx/rlx.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** Lines of "name: value": the version, the compiler, the GPU targets, the CPU loops in use. */
+RLX_API const char *rlxGetBuildInfo(void);
+
+/** The number of usable GPUs. With none, this still succeeds, and rlxGetLastError(NULL) says why.
+ */
+RLX_API rlxResult_t rlxGetDeviceCount(int *count);
+
+typedef struct {
+    size_t size;
+    char name[128];
+    unsigned char uuid[16];
+    size_t memoryBytes;
+    int computeMajor, computeMinor;
+    int multiprocessors;
+} rlxDeviceInfo_t;
+
+RLX_API rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info);
+
+typedef struct {
+    size_t size;
+    const char *name;         /**< The environment variable. */
+    const char *configField;  /**< Its field in rlxConfig_t, or NULL. */
+    const char *defaultValue; /**< Empty if it is unset by default. */
+    const char *value;        /**< From the environment, or NULL. A secret shows as "(set)". */
+    const char *help;
+    char accepts[128];
+} rlxSettingInfo_t;
+
+RLX_API rlxResult_t rlxGetSettingCount(int *count);
+
+/** @retval rlxInvalidArgument `index` is out of range, or the variable has a bad value; in the
+ *                             second case `info` is filled in all the same. */
+RLX_API rlxResult_t rlxGetSettingInfo(int index, rlxSettingInfo_t *info);
+
+typedef enum {
+    rlxCollAllReduce = 0,
+    rlxCollReduce = 1,
+    rlxCollBroadcast = 2,
+    rlxCollAllGather = 3,
+    rlxCollReduceScatter = 4,
+    rlxCollAlltoAll = 5,
+    rlxCollGather = 6,
+    rlxCollScatter = 7,
+    rlxCollMax = INT_MAX /**< Not a collective: it makes every int a legal value in C++. */
+} rlxCollective_t;
+
+/** "allreduce", "reducescatter" and so on; NULL past the last. */
+RLX_API const char *rlxGetCollectiveName(rlxCollective_t collective);
+
+/** The name of a collective's algorithm number `index`, as RLX_ALGO takes it; NULL past the last.
+ */
+RLX_API const char *rlxGetAlgorithmName(rlxCollective_t collective, int index);
+
+#define RLX_MAX_CANDIDATES 16
+
+typedef struct {
+    size_t size;
+    const char *algorithm; /**< The planner's choice. */
+    int ncandidates; /**< All the collective's algorithms, as rlxGetAlgorithmName() has them. */
+    /** The cost model's estimate for each, not a measurement; negative if it does not apply. */
+    double microseconds[RLX_MAX_CANDIDATES];
+} rlxPlan_t;
+
+/** How `comm` runs a collective. `bytes` is the size of the larger buffer, the root's if they
+ * differ between ranks. */
+RLX_API rlxResult_t rlxCommGetPlan(rlxComm_t comm, rlxCollective_t collective, size_t bytes,
+                                   rlxMemKind_t kind, rlxPlan_t *plan);
+
+/** How a job of this shape would, with the settings in the environment. It needs no GPU. */
+RLX_API rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective,
+                               size_t bytes, rlxMemKind_t kind, rlxPlan_t *plan);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

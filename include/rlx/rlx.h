@@ -1,0 +1,374 @@
+/* rlx: collective communication on GPU and host memory.
+ *
+ * These rules hold for every call that takes a communicator and a stream.
+ *
+ * Memory    With a CUDA stream the buffers are ones that the communicator's GPU can reach. The call
+ *           is queued and returns; leave its buffers alone until the stream has passed it. With
+ *           RLX_STREAM_HOST they are host memory, and the call returns when it is done.
+ * Order     All ranks make the same collective calls in the same order, with equal count, type,
+ *           operator and root. Host calls and stream calls are ordered separately and may overlap.
+ * Threads   Any threads may make host calls on a communicator at once. Only one at a time may make
+ *           stream calls on it.
+ * Failure   rlxInvalidArgument and rlxInvalidUsage mean that nothing was queued and that the
+ *           communicator is still usable. Any other failure is final for the communicator: outputs
+ *           are undefined, streams move on, and every further call returns the same result.
+ *           rlxGetLastError() says what happened.
+ */
+#ifndef RLX_RLX_H
+#define RLX_RLX_H
+
+#include <limits.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define RLX_MAJOR 0
+#define RLX_MINOR 1
+#define RLX_PATCH 0
+#define RLX_VERSION(major, minor, patch) (10000 * (major) + 100 * (minor) + (patch))
+#define RLX_VERSION_CODE RLX_VERSION(RLX_MAJOR, RLX_MINOR, RLX_PATCH)
+
+#define RLX_API __attribute__((visibility("default")))
+
+/* Types */
+
+typedef enum {
+    rlxSuccess = 0,
+    rlxUnhandledCudaError = 1,
+    rlxSystemError = 2,
+    rlxInternalError = 3,
+    rlxInvalidArgument = 4,
+    rlxInvalidUsage = 5,
+    rlxRemoteError = 6, /**< Another rank failed or cannot be reached. */
+    rlxInProgress = 7,
+    rlxTimeout = 8,   /**< Nothing moved for RLX_TIMEOUT seconds. */
+    rlxMismatch = 32, /**< Ranks made different calls, or have different settings. */
+    rlxAborted = 33,
+    rlxUnsupported = 34
+} rlxResult_t;
+
+typedef enum {
+    rlxInt8 = 0,
+    rlxChar = 0,
+    rlxUint8 = 1,
+    rlxInt32 = 2,
+    rlxInt = 2,
+    rlxUint32 = 3,
+    rlxInt64 = 4,
+    rlxUint64 = 5,
+    rlxFloat16 = 6,
+    rlxHalf = 6,
+    rlxFloat32 = 7,
+    rlxFloat = 7,
+    rlxFloat64 = 8,
+    rlxDouble = 8,
+    rlxBfloat16 = 9,
+    rlxFloat8e4m3 = 10,
+    rlxFloat8e5m2 = 11,
+    rlxNumTypes = 12,
+    rlxMaxDataType = INT_MAX /**< Not a type: it makes every int a legal value in C++. */
+} rlxDataType_t;
+
+/** Integers wrap, and their average is the wrapped sum divided toward zero. Min and max skip NaN
+ * and order -0 below +0. A float average is finite if its inputs are. The 8-bit floats saturate. */
+typedef enum {
+    rlxSum = 0,
+    rlxProd = 1,
+    rlxMax = 2,
+    rlxMin = 3,
+    rlxAvg = 4,
+    rlxNumOps = 5,  /**< How many operators apply to every type. */
+    rlxBitAnd = 32, /**< The bitwise operators take integers only. */
+    rlxBitOr = 33,
+    rlxBitXor = 34,
+    rlxMaxRedOp = INT_MAX
+} rlxRedOp_t;
+
+typedef enum { rlxMemHost = 0, rlxMemDevice = 1 } rlxMemKind_t;
+
+typedef struct rlxComm *rlxComm_t;
+#define RLX_COMM_NULL NULL
+
+/** A cudaStream_t or CUstream passes as it is. On a communicator without a GPU, the NULL stream
+ * means RLX_STREAM_HOST. */
+typedef struct CUstream_st *rlxStream_t;
+#define RLX_STREAM_HOST ((rlxStream_t)0x10)
+
+#define RLX_UNIQUE_ID_BYTES 128
+typedef struct {
+    char internal[RLX_UNIQUE_ID_BYTES];
+} rlxUniqueId;
+
+#define RLX_CONFIG_UNDEF_INT INT_MIN
+#define RLX_DEVICE_NONE (-1)
+
+/** A communicator's settings. Start from RLX_CONFIG_INITIALIZER. A field that is left as it is
+ * takes its value from the environment variable beside it, or else the default. */
+typedef struct {
+    size_t size;
+    const char *algo;    /**< RLX_ALGO: an algorithm's name, or "auto". */
+    double timeout;      /**< RLX_TIMEOUT: seconds without progress before a call fails. */
+    int device;          /**< RLX_DEVICE: a CUDA ordinal, or RLX_DEVICE_NONE. */
+    int reproducible;    /**< RLX_REPRODUCIBLE: 1 makes float results depend on inputs alone. */
+    int maxCTAs;         /**< RLX_MAX_CTAS: the most GPU blocks that a call uses. */
+    int p2pDisable;      /**< RLX_P2P_DISABLE: 1 sends GPU data through pinned host memory. */
+    int zeroCopy;        /**< RLX_ZERO_COPY: 0 stops peers from reading this rank's buffers. */
+    int hostBuffBytes;   /**< RLX_HOST_BUFFSIZE: this rank's memory for host links. */
+    int deviceBuffBytes; /**< RLX_DEVICE_BUFFSIZE: this rank's memory for GPU links. */
+    int workBuffBytes;   /**< RLX_WORK_BUFFSIZE: pinned memory that describes large groups. */
+} rlxConfig_t;
+
+#define RLX_CONFIG_INITIALIZER                                                                     \
+    {                                                                                              \
+        sizeof(rlxConfig_t), NULL, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                     \
+            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
+            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT \
+    }
+
+/* Version and errors */
+
+/** The loaded library's RLX_VERSION_CODE. */
+RLX_API rlxResult_t rlxGetVersion(int *version);
+
+/** A few fixed words for a result. */
+RLX_API const char *rlxGetErrorString(rlxResult_t result);
+
+/** Why `comm` failed; if it has not, or is NULL, why this thread's last failed call did. Never
+ * NULL. The text lasts until `comm` is destroyed, or until this thread's next failed call. */
+RLX_API const char *rlxGetLastError(rlxComm_t comm);
+
+/* Communicators */
+
+/** Make the ID for one communicator. Hand it to every rank by any private means: it holds the
+ * job's secret. This process must live until they have all returned from their init call. */
+RLX_API rlxResult_t rlxGetUniqueId(rlxUniqueId *id);
+
+/** Join a communicator, and wait until all `nranks` ranks have. Ranks may be processes or
+ * threads; one thread can join several times inside a group.
+ *
+ * The communicator binds to this thread's current CUDA device (0 if it has no context), or to no
+ * device if the machine has no usable GPU. On failure `*comm` is NULL. */
+RLX_API rlxResult_t rlxCommInitRank(rlxComm_t *comm, int nranks, rlxUniqueId id, int rank);
+
+/** rlxCommInitRank() with settings. `config` may be NULL and need not outlive the call. */
+RLX_API rlxResult_t rlxCommInitRankConfig(rlxComm_t *comm, int nranks, rlxUniqueId id, int rank,
+                                          const rlxConfig_t *config);
+
+/** Make all `nranks` ranks of a communicator in this process; rank i binds to `devices[i]`, which
+ * may repeat or be RLX_DEVICE_NONE. With NULL, rank i binds to GPU i, or every rank to none if
+ * the machine has no GPU. */
+RLX_API rlxResult_t rlxCommInitAll(rlxComm_t *comms, int nranks, const int *devices);
+
+/** Join the communicator of all the processes that a launcher started, without MPI.
+ *
+ * The rank and the rank count come from RLX_RANK and RLX_NRANKS, or from the variables of
+ * torchrun, Open MPI, MPICH or Slurm. Rank 0 listens at RLX_COMM_ID (host:port), or else at
+ * MASTER_ADDR, one port above MASTER_PORT. */
+RLX_API rlxResult_t rlxCommInitEnv(rlxComm_t *comm, const rlxConfig_t *config);
+
+#define RLX_SPLIT_NOCOLOR (-1)
+
+/** Make one communicator for each `color`, with ranks in the order of `key`, then of their rank
+ * in `comm`. All ranks of `comm` call this; those that pass RLX_SPLIT_NOCOLOR get NULL. Whatever
+ * `config` leaves unset is inherited, the device included. */
+RLX_API rlxResult_t rlxCommSplit(rlxComm_t comm, int color, int key, rlxComm_t *newcomm,
+                                 const rlxConfig_t *config);
+
+/** Wait until this rank's queued calls are done, and report whether any of them failed. */
+RLX_API rlxResult_t rlxCommFinalize(rlxComm_t comm);
+
+/** Wait for this rank's stream calls, then free the communicator and its symmetric memory. The
+ * other ranks need not call it at the same time. No other thread may be using `comm`, and graphs
+ * that captured its calls must not be launched again. NULL is accepted.
+ *
+ * @retval rlxInvalidUsage A work handle is unfinished, or this thread's open group has a call on
+ *                         `comm`. Nothing was freed. */
+RLX_API rlxResult_t rlxCommDestroy(rlxComm_t comm);
+
+/** Whether `comm` has failed, perhaps in a call that had already returned. Safe from any thread. */
+RLX_API rlxResult_t rlxCommGetAsyncError(rlxComm_t comm, rlxResult_t *error);
+
+RLX_API rlxResult_t rlxCommCount(rlxComm_t comm, int *nranks);
+RLX_API rlxResult_t rlxCommUserRank(rlxComm_t comm, int *rank);
+
+/** The CUDA ordinal that `comm` is bound to, or RLX_DEVICE_NONE. */
+RLX_API rlxResult_t rlxCommCuDevice(rlxComm_t comm, int *device);
+
+/** This process's rank among those on its node, to pick a GPU by before any communicator exists.
+ * It is what mpirun, torchrun or Slurm put in the environment, and 0 without a launcher. */
+RLX_API rlxResult_t rlxGetLocalRank(int *localRank);
+
+/* Operators */
+
+typedef enum {
+    rlxScalarDevice = 0, /**< Read each time a call runs, from the same memory as its buffers. */
+    rlxScalarHostImmediate = 1 /**< Read once, when the operator is made. */
+} rlxScalarResidence_t;
+
+/** Make an operator that multiplies this rank's input by `*scalar`, one element of `type`, and
+ * sums. Each rank may have a scalar of its own. It serves only `comm` and `type`. */
+RLX_API rlxResult_t rlxRedOpCreatePreMulSum(rlxRedOp_t *op, void *scalar, rlxDataType_t type,
+                                            rlxScalarResidence_t residence, rlxComm_t comm);
+
+/** Allowed as soon as the last call that was given `op` has returned. */
+RLX_API rlxResult_t rlxRedOpDestroy(rlxRedOp_t op, rlxComm_t comm);
+
+/* Collectives. Counts are in elements. Buffers need only their element's alignment, and may be NULL
+ * where they are empty or unused. They may overlap only in the way that a call names as in place.
+ */
+
+/** Combine `count` elements from every rank; each rank gets the same bits.
+ * In place: `recv == send`. */
+RLX_API rlxResult_t rlxAllReduce(const void *send, void *recv, size_t count, rlxDataType_t type,
+                                 rlxRedOp_t op, rlxComm_t comm, rlxStream_t stream);
+
+/** Combine `count` elements from every rank into the root's `recv`. In place: `recv == send`. */
+RLX_API rlxResult_t rlxReduce(const void *send, void *recv, size_t count, rlxDataType_t type,
+                              rlxRedOp_t op, int root, rlxComm_t comm, rlxStream_t stream);
+
+/** Copy the root's `send` to every rank's `recv`. In place: `recv == send`. */
+RLX_API rlxResult_t rlxBroadcast(const void *send, void *recv, size_t count, rlxDataType_t type,
+                                 int root, rlxComm_t comm, rlxStream_t stream);
+
+/** rlxBroadcast() in place. */
+RLX_API rlxResult_t rlxBcast(void *buffer, size_t count, rlxDataType_t type, int root,
+                             rlxComm_t comm, rlxStream_t stream);
+
+/** Give every rank each rank's `sendcount` elements, in rank order.
+ * In place: `send == recv + rank * sendcount`. */
+RLX_API rlxResult_t rlxAllGather(const void *send, void *recv, size_t sendcount, rlxDataType_t type,
+                                 rlxComm_t comm, rlxStream_t stream);
+
+/** Combine `nranks * recvcount` elements from every rank; rank i gets block i of the result.
+ * In place: `recv == send + rank * recvcount`. */
+RLX_API rlxResult_t rlxReduceScatter(const void *send, void *recv, size_t recvcount,
+                                     rlxDataType_t type, rlxRedOp_t op, rlxComm_t comm,
+                                     rlxStream_t stream);
+
+/** Send block j of `send` to rank j, and receive block i of `recv` from rank i. A block has
+ * `count` elements. There is no in-place form. */
+RLX_API rlxResult_t rlxAlltoAll(const void *send, void *recv, size_t count, rlxDataType_t type,
+                                rlxComm_t comm, rlxStream_t stream);
+
+/** Give the root each rank's `count` elements, in rank order.
+ * In place: `send == recv + root * count`. */
+RLX_API rlxResult_t rlxGather(const void *send, void *recv, size_t count, rlxDataType_t type,
+                              int root, rlxComm_t comm, rlxStream_t stream);
+
+/** Give rank i block i of the root's `send`. In place: `recv == send + root * count`. */
+RLX_API rlxResult_t rlxScatter(const void *send, void *recv, size_t count, rlxDataType_t type,
+                               int root, rlxComm_t comm, rlxStream_t stream);
+
+/** No rank, or no rank's stream, passes this before all have reached it. */
+RLX_API rlxResult_t rlxBarrier(rlxComm_t comm, rlxStream_t stream);
+
+/* Collectives with a count for each rank. Rank i's block has `counts[i]` elements and starts
+ * `displs[i]` elements into the buffer; with NULL for `displs` the blocks follow each other. Blocks
+ * that are received must not overlap. The arrays are host memory and are read before the call
+ * returns. In place, the single buffer is the rank's own block of the other. */
+
+/** There is no in-place form. */
+RLX_API rlxResult_t rlxAlltoAllv(const void *send, const size_t *sendcounts,
+                                 const size_t *senddispls, void *recv, const size_t *recvcounts,
+                                 const size_t *recvdispls, rlxDataType_t type, rlxComm_t comm,
+                                 rlxStream_t stream);
+
+/** All ranks pass equal `recvcounts`. */
+RLX_API rlxResult_t rlxAllGatherv(const void *send, size_t sendcount, void *recv,
+                                  const size_t *recvcounts, const size_t *recvdispls,
+                                  rlxDataType_t type, rlxComm_t comm, rlxStream_t stream);
+
+/** All ranks pass equal `sendcounts`. */
+RLX_API rlxResult_t rlxReduceScatterv(const void *send, const size_t *sendcounts,
+                                      const size_t *senddispls, void *recv, size_t recvcount,
+                                      rlxDataType_t type, rlxRedOp_t op, rlxComm_t comm,
+                                      rlxStream_t stream);
+
+/** Only the root's `recv`, `recvcounts` and `recvdispls` are used. */
+RLX_API rlxResult_t rlxGatherv(const void *send, size_t sendcount, void *recv,
+                               const size_t *recvcounts, const size_t *recvdispls,
+                               rlxDataType_t type, int root, rlxComm_t comm, rlxStream_t stream);
+
+/** Only the root's `send`, `sendcounts` and `senddispls` are used. */
+RLX_API rlxResult_t rlxScatterv(const void *send, const size_t *sendcounts,
+                                const size_t *senddispls, void *recv, size_t recvcount,
+                                rlxDataType_t type, int root, rlxComm_t comm, rlxStream_t stream);
+
+/* Point to point. The sends from one rank to another meet its receives in posting order, and must
+ * agree with them in count and type. A send may wait for its receive, so calls that depend on each
+ * other belong in one group. A send to oneself needs its receive in the same group. */
+
+RLX_API rlxResult_t rlxSend(const void *send, size_t count, rlxDataType_t type, int peer,
+                            rlxComm_t comm, rlxStream_t stream);
+RLX_API rlxResult_t rlxRecv(void *recv, size_t count, rlxDataType_t type, int peer, rlxComm_t comm,
+                            rlxStream_t stream);
+
+/* Groups */
+
+/** Hold back this thread's calls, init and split included, until the matching end. Groups nest;
+ * the outermost end starts everything. On each communicator the collectives run in posting order,
+ * and the sends and receives run beside them, in any order. */
+RLX_API rlxResult_t rlxGroupStart(void);
+
+/** Start the group's calls. Returns when those on host memory are done and those on streams are
+ * queued. If a call in the group was refused, none is started, and this returns its error. */
+RLX_API rlxResult_t rlxGroupEnd(void);
+
+/* Work handles */
+
+typedef struct rlxWork *rlxWork_t;
+
+/** End the outermost group without waiting for its calls on host memory. They advance on a
+ * background thread. Their buffers are in use until `*work` has finished. Collectives on a
+ * communicator finish in posting order, blocking ones included. Calls on streams are queued as
+ * usual and are no part of the work. On failure `*work` is NULL. */
+RLX_API rlxResult_t rlxGroupEndAsync(rlxWork_t *work);
+
+/** @return rlxInProgress, or else the work's result. */
+RLX_API rlxResult_t rlxWorkTest(rlxWork_t work);
+
+#define RLX_WAIT_FOREVER (-1.0)
+
+/** Wait at most `seconds` for the work; RLX_TIMEOUT applies too, and fails it.
+ * @return rlxInProgress if it is still running, or else its result. */
+RLX_API rlxResult_t rlxWorkWait(rlxWork_t work, double seconds);
+
+typedef void (*rlxWorkCallback_t)(rlxResult_t result, void *arg);
+
+/** Have `callback` called once when the work finishes, or now if it has. It runs on whichever
+ * thread finishes the work, before a test or wait reports that. It should be brief, and of rlx it
+ * may call only rlxWorkFree() and the queries. A handle takes one callback. */
+RLX_API rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void *arg);
+
+/** Give up the handle. Unfinished work runs on and still calls its callback. NULL is accepted. */
+RLX_API rlxResult_t rlxWorkFree(rlxWork_t work);
+
+/* Memory */
+
+/** Allocate memory that every rank on the node has mapped, so that calls on it skip a copy. All
+ * ranks call this in the same order with equal arguments, outside any group, and it waits for
+ * them. Device memory may wait for running kernels, as cudaMalloc does. The memory is aligned to
+ * 256 bytes and is not cleared. If one rank fails, all do, and `comm` stays usable. */
+RLX_API rlxResult_t rlxSymAlloc(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm);
+
+/** Return symmetric memory for reuse, once this rank's calls on it are done. All ranks free the
+ * same allocations before their next rlxSymAlloc(). It does not wait. NULL is accepted. */
+RLX_API rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm);
+
+/** Allocate memory that suits rlxCommRegister(): on this thread's current CUDA device, or in host
+ * memory if there is no GPU or RLX_DEVICE is `none`. */
+RLX_API rlxResult_t rlxMemAlloc(void **ptr, size_t bytes);
+RLX_API rlxResult_t rlxMemFree(void *ptr);
+
+/** Promise that a buffer stays allocated until it is deregistered. Ranks in this process on other
+ * GPUs then read it in place, where they can; otherwise this is a hint. It is a local call. */
+RLX_API rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **handle);
+RLX_API rlxResult_t rlxCommDeregister(rlxComm_t comm, void *handle);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

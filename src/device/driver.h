@@ -1,0 +1,77 @@
+/* The CUDA driver, loaded at run time. */
+#ifndef RLX_DEVICE_DRIVER_H
+#define RLX_DEVICE_DRIVER_H
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <rlx/rlx.h>
+
+/* Each function by its base name and the version that fixed its arguments. */
+#define RLX_DRIVER_FUNCTIONS(X)                                                                    \
+    X(Init, 2000)                                                                                  \
+    X(GetErrorName, 6000)                                                                          \
+    X(DeviceGet, 2000)                                                                             \
+    X(DeviceGetCount, 2000)                                                                        \
+    X(DeviceGetName, 2000)                                                                         \
+    X(DeviceGetUuid, 11040)                                                                        \
+    X(DeviceTotalMem, 3020)                                                                        \
+    X(DeviceGetAttribute, 2000)                                                                    \
+    X(DeviceCanAccessPeer, 4000)                                                                   \
+    X(DevicePrimaryCtxRetain, 7000)                                                                \
+    X(DevicePrimaryCtxRelease, 11000)                                                              \
+    X(CtxGetCurrent, 4000)                                                                         \
+    X(CtxGetDevice, 2000)                                                                          \
+    X(CtxPushCurrent, 4000)                                                                        \
+    X(CtxPopCurrent, 4000)                                                                         \
+    X(CtxEnablePeerAccess, 4000)                                                                   \
+    X(ModuleLoadData, 2000)                                                                        \
+    X(ModuleUnload, 2000)                                                                          \
+    X(ModuleGetFunction, 2000)                                                                     \
+    X(FuncGetAttribute, 2020)                                                                      \
+    X(OccupancyMaxActiveBlocksPerMultiprocessor, 6050)                                             \
+    X(LaunchKernel, 4000)                                                                          \
+    X(MemAlloc, 3020)                                                                              \
+    X(MemFree, 3020)                                                                               \
+    X(MemHostRegister, 6050)                                                                       \
+    X(MemHostUnregister, 4000)                                                                     \
+    X(MemHostGetDevicePointer, 3020)                                                               \
+    X(MemsetD8Async, 3020)                                                                         \
+    X(MemcpyHtoDAsync, 3020)                                                                       \
+    X(MemcpyDtoHAsync, 3020)                                                                       \
+    X(PointerGetAttributes, 7000)                                                                  \
+    X(IpcGetMemHandle, 4010)                                                                       \
+    X(IpcOpenMemHandle, 11000)                                                                     \
+    X(IpcCloseMemHandle, 4010)                                                                     \
+    X(StreamCreate, 2000)                                                                          \
+    X(StreamDestroy, 4000)                                                                         \
+    X(StreamSynchronize, 2000)                                                                     \
+    X(StreamGetCtx, 9020)                                                                          \
+    X(StreamWaitEvent, 3020)                                                                       \
+    X(StreamGetCaptureInfo, 11030)                                                                 \
+    X(EventCreate, 2000)                                                                           \
+    X(EventDestroy, 4000)                                                                          \
+    X(EventRecord, 2000)                                                                           \
+    X(EventRecordWithFlags, 11010)                                                                 \
+    X(EventSynchronize, 2000)                                                                      \
+    X(UserObjectCreate, 11030)                                                                     \
+    X(UserObjectRelease, 11030)                                                                    \
+    X(GraphRetainUserObject, 11030)
+
+typedef struct {
+#define X(name, version) PFN_cu##name##_v##version name;
+    RLX_DRIVER_FUNCTIONS(X)
+#undef X
+} rlx_driver;
+
+/* Valid once rlx_driver_devices() has returned more than 0. */
+extern rlx_driver rlx_cu;
+
+/* Loads the driver, once. Returns the number of GPUs; with none, `why` (optional) gets the reason.
+ */
+int rlx_driver_devices(const char **why);
+
+/* Turns a driver's result into rlx's, and reports a failure. */
+rlxResult_t rlx_driver_check(CUresult result, const char *function);
+#define RLX_CU(name, ...) rlx_driver_check(rlx_cu.name(__VA_ARGS__), "cu" #name)
+
+#endif

@@ -1,0 +1,37 @@
+if(RLX_HAVE_CUDA AND CMAKE_CXX_COMPILER AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/simgpu/CMakeLists.txt)
+  add_subdirectory(simgpu)
+endif()
+if(NOT RLX_HAVE_GTEST)
+  return()
+endif()
+
+# Tests talk over loopback only.
+set(RLX_TEST_ENV RLX_SOCKET_IFNAME=lo)
+
+# rlx_add_test(<name> COMMAND <word>... [LABELS <label>...] [ENV <NAME=value>...] [TIMEOUT <s>])
+# Exit status 77 means that hardware, a privilege or an optional dependency is absent.
+function(rlx_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" TIMEOUT "COMMAND;LABELS;ENV")
+  if(NOT arg_TIMEOUT)
+    set(arg_TIMEOUT 240)
+  endif()
+  add_test(NAME ${name} COMMAND ${arg_COMMAND})
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${arg_TIMEOUT} SKIP_RETURN_CODE 77
+                       LABELS "${arg_LABELS}" ENVIRONMENT "${RLX_TEST_ENV};${arg_ENV}")
+endfunction()
+
+# rlx_add_gtest(<name> SOURCES <file>... [LIBRARIES <target>...]) builds a GoogleTest program.
+# Tests compile slowly and run briefly, so they are hardly optimised.
+function(rlx_add_gtest name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_options(${name} PRIVATE -Og)
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
+endfunction()
+
+foreach(folder support fold algos unit api driver kernel programs project)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
