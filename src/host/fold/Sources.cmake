@@ -2,11 +2,14 @@
 
 target_sources(rlx_core PRIVATE host/fold/float_mode.c host/fold/portable.c host/fold/select.c)
 
+# -O2 in every build. With less, each loop keeps every type's code; -O3 only doubles their size.
+set_property(SOURCE host/fold/portable.c PROPERTY COMPILE_OPTIONS -O2)
+
 include(CheckSymbolExists)
 check_symbol_exists(__x86_64__ "" RLX_TARGET_X86_64)
 if(RLX_TARGET_X86_64)
   target_sources(rlx_core PRIVATE host/fold/avx2.c host/fold/avx512.c)
-  set_property(SOURCE host/fold/avx2.c PROPERTY COMPILE_OPTIONS -mavx2 -mf16c)
+  set_property(SOURCE host/fold/avx2.c PROPERTY COMPILE_OPTIONS -O2 -mavx2 -mf16c)
   set_property(SOURCE host/fold/avx512.c PROPERTY COMPILE_OPTIONS
-               -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+               -O2 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()

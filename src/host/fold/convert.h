@@ -4,8 +4,6 @@
 
 #include "host/fold/vector.h"
 
-#include <float.h>
-
 /* An element type and its accumulator. Always a constant. */
 typedef struct {
     rlxDataType_t type, lane;
@@ -27,64 +25,69 @@ typedef struct {
 #define FLOAT_FRACTION_BITS 23U
 #define FLOAT_INFINITY 0x7F800000U
 
+typedef uint64_t half __attribute__((vector_size(VECTOR_BYTES / 2)));
+typedef half unaligned_half __attribute__((aligned(1), may_alias));
+
+/* The CPU's own conversions, between half a register of elements and a whole one. */
 #if VECTOR_BYTES == 64
-#define CONVERTS_FLOAT16 true
-INLINE block widen_float16(vec v)
+#define CONVERTS_FLOAT16 1
+INLINE vec widen_float16(half h) { return (vec)_mm512_cvtph_ps((__m256i)h); }
+INLINE half narrow_float16(vec v)
 {
-    return (block){{(vec)_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)v)),
-                    (vec)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)v, 1))}};
+    return (half)_mm512_cvtps_ph((__m512)v, _MM_FROUND_TO_NEAREST_INT);
 }
-
-INLINE vec narrow_float16(block b)
-{
-    const __m256i low = _mm512_cvtps_ph((__m512)b.part[0], _MM_FROUND_TO_NEAREST_INT);
-    const __m256i high = _mm512_cvtps_ph((__m512)b.part[1], _MM_FROUND_TO_NEAREST_INT);
-    return (vec)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
-}
+INLINE vec widen_float32(half h) { return (vec)_mm512_cvtps_pd((__m256)h); }
+INLINE half narrow_float32(vec v) { return (half)_mm512_cvtpd_ps((__m512d)v); }
+INLINE half low_half(vec v) { return (half)_mm512_castsi512_si256((__m512i)v); }
+INLINE vec from_half(half h) { return (vec)_mm512_castsi256_si512((__m256i)h); }
 #elif VECTOR_BYTES == 32
-#define CONVERTS_FLOAT16 true
-INLINE block widen_float16(vec v)
+#define CONVERTS_FLOAT16 1
+INLINE vec widen_float16(half h) { return (vec)_mm256_cvtph_ps((__m128i)h); }
+INLINE half narrow_float16(vec v)
 {
-    return (block){{(vec)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)v)),
-                    (vec)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)v, 1))}};
+    return (half)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT);
 }
-
-INLINE vec narrow_float16(block b)
-{
-    return (vec)_mm256_set_m128i(_mm256_cvtps_ph((__m256)b.part[1], _MM_FROUND_TO_NEAREST_INT),
-                                 _mm256_cvtps_ph((__m256)b.part[0], _MM_FROUND_TO_NEAREST_INT));
-}
-#elif defined(__aarch64__)
-#define CONVERTS_FLOAT16 true
-INLINE block widen_float16(vec v)
-{
-    return (block){
-        {(vec)vcvt_f32_f16(vget_low_f16((float16x8_t)v)), (vec)vcvt_high_f32_f16((float16x8_t)v)}};
-}
-
-INLINE vec narrow_float16(block b)
-{
-    return (vec)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)b.part[0]), (float32x4_t)b.part[1]);
-}
+INLINE vec widen_float32(half h) { return (vec)_mm256_cvtps_pd((__m128)h); }
+INLINE half narrow_float32(vec v) { return (half)_mm256_cvtpd_ps((__m256d)v); }
+INLINE half low_half(vec v) { return (half)_mm256_castsi256_si128((__m256i)v); }
+INLINE vec from_half(half h) { return (vec)_mm256_castsi128_si256((__m128i)h); }
 #else
-#define CONVERTS_FLOAT16 false
+INLINE half low_half(vec v) { return (half){((vec_u64)v)[0]}; }
+INLINE vec from_half(half h) { return (vec)(vec_u64){h[0]}; }
+#ifdef __aarch64__
+#define CONVERTS_FLOAT16 1
+INLINE vec widen_float16(half h) { return (vec)vcvt_f32_f16((float16x4_t)h); }
+INLINE half narrow_float16(vec v) { return (half)vcvt_f16_f32((float32x4_t)v); }
+INLINE vec widen_float32(half h) { return (vec)vcvt_f64_f32((float32x2_t)h); }
+INLINE half narrow_float32(vec v) { return (half)vcvt_f32_f64((float64x2_t)v); }
+#else
+#define CONVERTS_FLOAT16 0
+INLINE vec widen_float32(half h) { return (vec)_mm_cvtps_pd((__m128)from_half(h)); }
+INLINE half narrow_float32(vec v) { return low_half((vec)_mm_cvtpd_ps((__m128d)v)); }
+#endif
 #endif
 
-typedef union {
-    two_vec_f64 whole;
-    vec half[2];
-} doubles;
-
-INLINE block widen_float32(vec v)
+INLINE bool goes_by_halves(format f)
 {
-    const doubles d = {.whole = __builtin_convertvector((vec_f32)v, two_vec_f64)};
-    return (block){{d.half[0], d.half[1]}};
+    return f.parts == 2 && (f.type == rlxFloat32 || (f.type == rlxFloat16 && CONVERTS_FLOAT16));
 }
 
-INLINE vec narrow_float32(block b)
+INLINE vec widen_half(format f __attribute__((unused)), half h)
 {
-    const doubles d = {.half = {b.part[0], b.part[1]}};
-    return (vec) __builtin_convertvector(d.whole, vec_f32);
+#if CONVERTS_FLOAT16
+    if (f.type == rlxFloat16)
+        return widen_float16(h);
+#endif
+    return widen_float32(h);
+}
+
+INLINE half narrow_half(format f __attribute__((unused)), vec v)
+{
+#if CONVERTS_FLOAT16
+    if (f.type == rlxFloat16)
+        return narrow_float16(v);
+#endif
+    return narrow_float32(v);
 }
 
 INLINE block widen_bfloat16(vec v) { return (block){{v << 16, v & 0xFFFF0000}}; }
@@ -141,18 +144,16 @@ INLINE vec encode_narrow(format f, vec v)
            (is_nan(rlxFloat32, v) >> (33 - bits));
 }
 
+/* A format that goes by halves converts only the low one here, which holds any piece. */
 INLINE block widen(format f, vec elements)
 {
     if (f.parts == 1)
         return (block){{elements}};
-    if (f.type == rlxFloat32)
-        return widen_float32(elements);
+    if (goes_by_halves(f))
+        return (block){{widen_half(f, low_half(elements))}};
     if (f.type == rlxBfloat16)
         return widen_bfloat16(elements);
-#if CONVERTS_FLOAT16
-    if (f.type == rlxFloat16)
-        return widen_float16(elements);
-#endif
+
     const unsigned bits = 8 * f.bytes;
     block b = {0};
     UNROLLED
@@ -165,14 +166,11 @@ INLINE vec narrow(format f, block b)
 {
     if (f.parts == 1)
         return b.part[0];
-    if (f.type == rlxFloat32)
-        return narrow_float32(b);
+    if (goes_by_halves(f))
+        return from_half(narrow_half(f, b.part[0]));
     if (f.type == rlxBfloat16)
         return narrow_bfloat16(b);
-#if CONVERTS_FLOAT16
-    if (f.type == rlxFloat16)
-        return narrow_float16(b);
-#endif
+
     vec elements = {0};
     UNROLLED
     for (unsigned p = 0; p < f.parts; p++)
@@ -180,85 +178,24 @@ INLINE vec narrow(format f, block b)
     return elements;
 }
 
-/* Accumulators in memory are in the elements' order, so those that are dealt out get shuffled. */
-
-#define LANES (VECTOR_BYTES / 4)
-#define EVEN(i) (2 * (i))
-#define ODD(i) (2 * (i) + 1)
-#define ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
-#define ZIP_HIGH(i) (ZIP_LOW(i) + LANES / 2)
-
-INLINE bool is_dealt_out(format f)
+/* Halves move one by one: splitting and joining registers would cost as much as converting. */
+INLINE block load_elements(format f, const char *from, size_t bytes)
 {
-    return f.lane == rlxFloat32 && !(f.type == rlxFloat16 && CONVERTS_FLOAT16);
+    if (!goes_by_halves(f) || bytes != VECTOR_BYTES)
+        return widen(f, load(from, bytes));
+    const unaligned_half *halves = (const unaligned_half *)from;
+    return (block){{widen_half(f, halves[0]), widen_half(f, halves[1])}};
 }
 
-/* Even lanes to the first half of the parts, odd ones to the second. Twice deals out to four. */
-INLINE block unzip(format f, block b)
+INLINE void store_elements(format f, char *to, block b, size_t bytes)
 {
-    block out = {0};
-    UNROLLED
-    for (unsigned p = 0; p < f.parts / 2; p++) {
-        const vec low = b.part[2 * p], high = b.part[2 * p + 1];
-        out.part[p] = __builtin_shufflevector(low, high, EACH_LANE(EVEN));
-        out.part[p + f.parts / 2] = __builtin_shufflevector(low, high, EACH_LANE(ODD));
-    }
-    return out;
-}
-
-INLINE block zip(format f, block b)
-{
-    block out = {0};
-    UNROLLED
-    for (unsigned p = 0; p < f.parts / 2; p++) {
-        const vec even = b.part[p], odd = b.part[p + f.parts / 2];
-        out.part[2 * p] = __builtin_shufflevector(even, odd, EACH_LANE(ZIP_LOW));
-        out.part[2 * p + 1] = __builtin_shufflevector(even, odd, EACH_LANE(ZIP_HIGH));
-    }
-    return out;
-}
-
-/* Pieces of accumulators are rare, and come in more sizes than load() and store() know. */
-static __attribute__((noinline)) block load_partial_block(const char *from, size_t bytes)
-{
-    block b = {0};
-    memcpy(&b, from, bytes);
-    return b;
-}
-
-static __attribute__((noinline)) void store_partial_block(char *to, block b, size_t bytes)
-{
-    memcpy(to, &b, bytes);
-}
-
-/* For `bytes` of elements. */
-INLINE block load_accumulators(format f, const char *from, size_t bytes)
-{
-    block b = bytes == VECTOR_BYTES ? (block){0} : load_partial_block(from, bytes * f.parts);
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++) {
-        if (bytes == VECTOR_BYTES)
-            b.part[p] = load(from + p * VECTOR_BYTES, VECTOR_BYTES);
-        /* Rounding could carry a NaN's payload into the sign, or leave only an infinity. */
-        if (f.type == rlxBfloat16)
-            b.part[p] = choose(is_nan(f.lane, b.part[p]), repeat(0x7FC00000, 4), b.part[p]);
-    }
-    if (!is_dealt_out(f))
-        return b;
-    return f.parts == 2 ? unzip(f, b) : unzip(f, unzip(f, b));
-}
-
-INLINE void store_accumulators(format f, char *to, block b, size_t bytes)
-{
-    if (is_dealt_out(f))
-        b = f.parts == 2 ? zip(f, b) : zip(f, zip(f, b));
-    if (bytes != VECTOR_BYTES) {
-        store_partial_block(to, b, bytes * f.parts);
+    if (!goes_by_halves(f) || bytes != VECTOR_BYTES) {
+        store(to, narrow(f, b), bytes);
         return;
     }
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++)
-        store(to + p * VECTOR_BYTES, b.part[p], VECTOR_BYTES);
+    unaligned_half *halves = (unaligned_half *)to;
+    halves[0] = narrow_half(f, b.part[0]);
+    halves[1] = narrow_half(f, b.part[1]);
 }
 
 #endif

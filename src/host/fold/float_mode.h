@@ -38,7 +38,8 @@ static inline void rlx_float_mode_set(uint64_t mode)
 
 static inline bool rlx_float_mode_is_default(void)
 {
-    return (rlx_float_mode_get() & ~RLX_FLOAT_MODE_STATUS) == RLX_FLOAT_MODE_DEFAULT;
+    const uint64_t mode = rlx_float_mode_get() & ~(uint64_t)RLX_FLOAT_MODE_STATUS;
+    return __builtin_expect(mode == RLX_FLOAT_MODE_DEFAULT, 1);
 }
 
 /* Runs `loop` in the default mode, then puts the caller's back. It is out of line because the

@@ -16,12 +16,7 @@
 #include <arm_neon.h>
 #endif
 
-/* Without optimisation no branch would be removed, and every loop would hold every type's code. */
-#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
-#else
-#define INLINE static inline
-#endif
 
 /* Arrays of registers stay out of memory only if the loops over them are unrolled. */
 #define UNROLLED _Pragma("GCC unroll 4")
