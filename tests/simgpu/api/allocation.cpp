@@ -1,0 +1,242 @@
+/* Allocating, pinning and sharing memory, and asking what a pointer is. */
+#include "memory.h"
+#include "settings.h"
+#include "stream.h"
+
+#include <cstring>
+#include <sys/mman.h>
+#include <unistd.h>
+
+using namespace simgpu;
+
+namespace {
+
+uint64_t address(const void *pointer) { return reinterpret_cast<uint64_t>(pointer); }
+
+uint64_t allocate(Kind kind, size_t bytes, const char *caller)
+{
+    Device &device = stall_device(caller);
+    require(bytes > 0);
+    const Region *region =
+        kind == Kind::device ? allocate_device(device, bytes) : allocate_host(device, kind, bytes);
+    require(region, CUDA_ERROR_OUT_OF_MEMORY);
+    return region->begin;
+}
+
+Region &region_from(uint64_t begin, Kind kind, CUresult otherwise = CUDA_ERROR_INVALID_VALUE)
+{
+    Region *region = find_region(begin);
+    require(region && region->begin == begin && region->kind == kind, otherwise);
+    return *region;
+}
+
+/* Waits for the owner's kernels but not for its peers', which is the caller's duty. */
+void release_when_idle(uint64_t begin, Kind kind, const char *caller)
+{
+    forbid_during_capture();
+    synchronize_device(*region_from(begin, kind).owner, caller);
+    release(region_from(begin, kind));
+}
+
+bool is_mapped_by_host(uint64_t begin, size_t bytes)
+{
+    const uint64_t slack = begin % getpagesize();
+    return !is_device_address(begin) &&
+           msync(reinterpret_cast<void *>(begin - slack), bytes + slack, MS_ASYNC) == 0;
+}
+
+template <class T> void put(void *to, T value) { memcpy(to, &value, sizeof value); }
+
+/* With no region, every answer is zero. */
+void answer(void *to, CUpointer_attribute which, const Region *region, uint64_t at)
+{
+    const Region r = region ? *region : Region{};
+    const bool managed = region && r.kind == Kind::managed;
+    require(to);
+    switch (which) {
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+        return put(to, address(r.owner));
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        if (!region)
+            return put(to, 0U);
+        return put<unsigned>(to,
+                             r.on_device() || managed ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST);
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        return put<int>(to, region ? r.owner->ordinal : 0);
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+        return put<uint64_t>(to, region ? at : 0);
+    case CU_POINTER_ATTRIBUTE_HOST_POINTER:
+        return put<uint64_t>(to, region && !r.on_device() ? at : 0);
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+        return put<unsigned>(to, managed);
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        return put(to, r.begin);
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+        return put(to, r.bytes);
+    case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+        return put(to, r.id);
+    case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+        return put<unsigned>(to, region && r.kind == Kind::device);
+    default:
+        throw Refusal{CUDA_ERROR_INVALID_VALUE};
+    }
+}
+
+} // namespace
+
+CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes)
+{
+    return call([&] {
+        output(free_bytes) = settings().memory_bytes - current_device().used_bytes;
+        output(total_bytes) = settings().memory_bytes;
+    });
+}
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t bytes)
+{
+    return call([&] { output(pointer) = allocate(Kind::device, bytes, "cuMemAlloc"); });
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t bytes, unsigned flags)
+{
+    return call([&] {
+        require(flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST);
+        output(pointer) = allocate(Kind::managed, bytes, "cuMemAllocManaged");
+    });
+}
+
+CUresult cuMemFree(CUdeviceptr pointer)
+{
+    return call([&] {
+        current_device();
+        if (pointer)
+            release_when_idle(pointer, is_device_address(pointer) ? Kind::device : Kind::managed,
+                              "cuMemFree");
+    });
+}
+
+CUresult cuMemHostAlloc(void **pointer, size_t bytes, unsigned /*flags*/)
+{
+    return call([&] {
+        output(pointer) = reinterpret_cast<void *>(allocate(Kind::pinned, bytes, "cuMemHostAlloc"));
+    });
+}
+
+CUresult cuMemAllocHost(void **pointer, size_t bytes) { return cuMemHostAlloc(pointer, bytes, 0); }
+
+CUresult cuMemFreeHost(void *pointer)
+{
+    return call([&] {
+        current_device();
+        if (pointer)
+            release_when_idle(address(pointer), Kind::pinned, "cuMemFreeHost");
+    });
+}
+
+CUresult cuMemHostRegister(void *pointer, size_t bytes, unsigned /*flags*/)
+{
+    return call([&] {
+        Device &device = stall_device("cuMemHostRegister");
+        require(bytes > 0 && is_mapped_by_host(address(pointer), bytes));
+        require(register_host(device, address(pointer), bytes),
+                CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+    });
+}
+
+CUresult cuMemHostUnregister(void *pointer)
+{
+    return call([&] {
+        current_device();
+        region_from(address(pointer), Kind::registered, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+        release_when_idle(address(pointer), Kind::registered, "cuMemHostUnregister");
+    });
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *device_pointer, void *pointer, unsigned flags)
+{
+    return call([&] {
+        current_device();
+        const Region *region = find_region(address(pointer));
+        require(flags == 0 && region && !region->on_device());
+        output(device_pointer) = address(pointer);
+    });
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *begin, size_t *bytes, CUdeviceptr pointer)
+{
+    return call([&] {
+        current_device();
+        const Region *region = find_region(pointer);
+        require(region, CUDA_ERROR_NOT_FOUND);
+        if (begin)
+            *begin = region->begin;
+        if (bytes)
+            *bytes = region->bytes;
+    });
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr pointer)
+{
+    return call([&] {
+        const Region *region = find_region(pointer);
+        require(region);
+        answer(value, which, region, pointer);
+    });
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *which, void **values,
+                                CUdeviceptr pointer)
+{
+    return call([&] {
+        require(which && values);
+        const Region *region = find_region(pointer);
+        for (unsigned i = 0; i < count; i++)
+            answer(values[i], which[i], region, pointer);
+    });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
+{
+    static_assert(sizeof(Backing) <= sizeof(CUipcMemHandle));
+    return call([&] {
+        current_device();
+        const Region *region = find_region(pointer);
+        require(region && region->kind == Kind::device);
+        output(handle) = {};
+        put(handle, region->backing);
+    });
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle handle, unsigned flags)
+{
+    return call([&] {
+        Device &device = stall_device("cuIpcOpenMemHandle");
+        Backing backing;
+        memcpy(&backing, &handle, sizeof backing);
+        require(pointer && backing.bytes > 0 && flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        require(backing.pid != getpid(), CUDA_ERROR_INVALID_CONTEXT);
+        require(backing.physical == device.physical || are_peers(device.physical, backing.physical),
+                CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+
+        for (Region *open : regions_of(device)) {
+            if (open->backing.inode == backing.inode && open->backing.offset == backing.offset) {
+                open->opens++;
+                *pointer = open->begin;
+                return;
+            }
+        }
+        const Region *region = import_device(device, backing);
+        require(region, CUDA_ERROR_INVALID_HANDLE);
+        *pointer = region->begin;
+    });
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr pointer)
+{
+    return call([&] {
+        stall_device("cuIpcCloseMemHandle");
+        Region &region = region_from(pointer, Kind::imported);
+        if (--region.opens == 0)
+            release(region);
+    });
+}

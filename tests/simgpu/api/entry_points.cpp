@@ -1,0 +1,135 @@
+/* cuGetProcAddress. It knows each function by one version, the one that fixed its arguments: the
+ * real driver answers any later version too, but perhaps with a function of another type. */
+#include "api/versions.h"
+
+#include <cstring>
+#include <cudaTypedefs.h>
+
+namespace {
+
+struct Entry {
+    const char *name;
+    int version;
+    void *function;
+};
+
+/* The inner cast checks the function against that version's type. */
+#define ENTRY_AS(name, version, function)                                                          \
+    {                                                                                              \
+#name, version,                                                                            \
+            reinterpret_cast < void *>(static_cast <PFN_##name##_v##version>(function))            \
+    }
+#define ENTRY(name, version)                                                                       \
+    {                                                                                              \
+#name, version, reinterpret_cast < void *>(static_cast <PFN_##name##_v##version>(name))    \
+    }
+
+const Entry entries[] = {
+    ENTRY(cuCtxDisablePeerAccess, 4000),
+    ENTRY(cuCtxEnablePeerAccess, 4000),
+    ENTRY(cuCtxGetCurrent, 4000),
+    ENTRY(cuCtxGetDevice, 2000),
+    ENTRY(cuCtxPopCurrent, 4000),
+    ENTRY(cuCtxPushCurrent, 4000),
+    ENTRY(cuCtxSetCurrent, 4000),
+    ENTRY(cuCtxSynchronize, 2000),
+    ENTRY(cuDeviceCanAccessPeer, 4000),
+    ENTRY(cuDeviceGet, 2000),
+    ENTRY(cuDeviceGetAttribute, 2000),
+    ENTRY(cuDeviceGetCount, 2000),
+    ENTRY(cuDeviceGetName, 2000),
+    ENTRY(cuDeviceGetPCIBusId, 4010),
+    ENTRY(cuDevicePrimaryCtxGetState, 7000),
+    ENTRY(cuDevicePrimaryCtxRelease, 11000),
+    ENTRY(cuDevicePrimaryCtxRetain, 7000),
+    ENTRY(cuDeviceTotalMem, 3020),
+    ENTRY(cuDriverGetVersion, 2020),
+    ENTRY(cuEventCreate, 2000),
+    ENTRY(cuEventDestroy, 4000),
+    ENTRY(cuEventElapsedTime, 2000),
+    ENTRY(cuEventQuery, 2000),
+    ENTRY(cuEventRecord, 2000),
+    ENTRY(cuEventRecordWithFlags, 11010),
+    ENTRY(cuEventSynchronize, 2000),
+    ENTRY(cuFuncGetAttribute, 2020),
+    ENTRY(cuGetErrorName, 6000),
+    ENTRY(cuGetErrorString, 6000),
+    ENTRY(cuGraphDestroy, 10000),
+    ENTRY(cuGraphExecDestroy, 10000),
+    ENTRY(cuGraphGetNodes, 10000),
+    ENTRY(cuGraphInstantiateWithFlags, 11040),
+    ENTRY(cuGraphLaunch, 10000),
+    ENTRY(cuGraphRetainUserObject, 11030),
+    ENTRY(cuInit, 2000),
+    ENTRY(cuIpcCloseMemHandle, 4010),
+    ENTRY(cuIpcGetMemHandle, 4010),
+    ENTRY(cuIpcOpenMemHandle, 11000),
+    ENTRY(cuLaunchHostFunc, 10000),
+    ENTRY(cuLaunchKernel, 4000),
+    ENTRY(cuMemAlloc, 3020),
+    ENTRY(cuMemAllocHost, 3020),
+    ENTRY(cuMemAllocManaged, 6000),
+    ENTRY(cuMemFree, 3020),
+    ENTRY(cuMemFreeHost, 2000),
+    ENTRY(cuMemGetAddressRange, 3020),
+    ENTRY(cuMemGetInfo, 3020),
+    ENTRY(cuMemHostAlloc, 2020),
+    ENTRY(cuMemHostGetDevicePointer, 3020),
+    ENTRY(cuMemHostRegister, 6050),
+    ENTRY(cuMemHostUnregister, 4000),
+    ENTRY(cuMemcpy, 4000),
+    ENTRY(cuMemcpyAsync, 4000),
+    ENTRY(cuMemcpyDtoD, 3020),
+    ENTRY(cuMemcpyDtoDAsync, 3020),
+    ENTRY(cuMemcpyDtoH, 3020),
+    ENTRY(cuMemcpyDtoHAsync, 3020),
+    ENTRY(cuMemcpyHtoD, 3020),
+    ENTRY(cuMemcpyHtoDAsync, 3020),
+    ENTRY(cuMemsetD16, 3020),
+    ENTRY(cuMemsetD16Async, 3020),
+    ENTRY(cuMemsetD32, 3020),
+    ENTRY(cuMemsetD32Async, 3020),
+    ENTRY(cuMemsetD8, 3020),
+    ENTRY(cuMemsetD8Async, 3020),
+    ENTRY(cuModuleGetFunction, 2000),
+    ENTRY(cuModuleLoadData, 2000),
+    ENTRY(cuModuleUnload, 2000),
+    ENTRY(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050),
+    ENTRY(cuPointerGetAttribute, 4000),
+    ENTRY(cuPointerGetAttributes, 7000),
+    ENTRY(cuStreamBeginCapture, 10010),
+    ENTRY(cuStreamCreate, 2000),
+    ENTRY(cuStreamCreateWithPriority, 5050),
+    ENTRY(cuStreamDestroy, 4000),
+    ENTRY(cuStreamEndCapture, 10000),
+    ENTRY(cuStreamGetCtx, 9020),
+    ENTRY(cuStreamIsCapturing, 10000),
+    ENTRY(cuStreamQuery, 2000),
+    ENTRY(cuStreamSynchronize, 2000),
+    ENTRY(cuStreamWaitEvent, 3020),
+    ENTRY(cuThreadExchangeStreamCaptureMode, 10010),
+    ENTRY(cuUserObjectCreate, 11030),
+    ENTRY(cuUserObjectRelease, 11030),
+    ENTRY(cuUserObjectRetain, 11030),
+    ENTRY(cuGetProcAddress, 12000),
+    ENTRY_AS(cuDeviceGetUuid, 11040, cuDeviceGetUuid_v2),
+    ENTRY_AS(cuStreamGetCaptureInfo, 11030, cuStreamGetCaptureInfo_v2),
+};
+
+} // namespace
+
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *found)
+{
+    if (!name || !function)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    *function = nullptr;
+    for (const Entry &entry : entries)
+        if (entry.version == version && strcmp(entry.name, name) == 0)
+            *function = entry.function;
+    if (found)
+        *found = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,128 @@
+/* Modules, functions and launches. A module's image is not run: kernels are compiled for the CPU
+ * and found by name. */
+#include "settings.h"
+#include "stream.h"
+
+#include <algorithm>
+#include <cstring>
+
+using namespace simgpu;
+
+namespace {
+
+std::map<std::string, Kernel> &kernels()
+{
+    static auto *const all = new std::map<std::string, Kernel>;
+    return *all;
+}
+
+bool is_fatbin(const void *image) { return memcmp(image, "\x50\xed\x55\xba", 4) == 0; }
+
+unsigned max_threads(const Kernel &kernel)
+{
+    return std::min(kernel.max_threads, settings().threads);
+}
+
+std::shared_ptr<const Launch> freeze(const Kernel &kernel, Device &device, unsigned blocks,
+                                     unsigned threads, const void *arguments)
+{
+    const auto *bytes = static_cast<const char *>(arguments);
+    return std::make_shared<Launch>(
+        Launch{&kernel, &device, blocks, threads, {bytes, bytes + kernel.argument_bytes}});
+}
+
+} // namespace
+
+bool simgpu::add_kernel(const Kernel &kernel)
+{
+    const Hidden hidden;
+    if (!kernels().emplace(kernel.name, kernel).second)
+        die("two kernels are called %s", kernel.name);
+    return true;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    return call([&] {
+        Device &device = stall_device("cuModuleLoadData");
+        require(module && image);
+        require(is_fatbin(image), CUDA_ERROR_INVALID_IMAGE);
+        *module = state().modules.add(std::make_shared<Module>(Module{device, {}}));
+    });
+}
+
+CUresult cuModuleUnload(CUmodule handle)
+{
+    return call([&] {
+        stall_device("cuModuleUnload");
+        const auto module = state().modules[handle];
+        for (const auto &[kernel, function] : module->functions)
+            state().functions.remove(function);
+        state().modules.remove(handle);
+    });
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *name)
+{
+    return call([&] {
+        require(function && name);
+        const auto found = kernels().find(name);
+        require(found != kernels().end(), CUDA_ERROR_NOT_FOUND);
+        const Kernel &kernel = found->second;
+        if (!state().modules[handle]->functions.count(&kernel))
+            wait_for_device(current_device(), "cuModuleGetFunction");
+
+        Module &module = *state().modules[handle];
+        CUfunction &loaded = module.functions[&kernel];
+        if (!loaded)
+            loaded =
+                state().functions.add(std::make_shared<Function>(Function{module, kernel, false}));
+        *function = loaded;
+    });
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction function)
+{
+    return call([&] {
+        const Kernel &kernel = state().functions[function]->kernel;
+        require(which < CU_FUNC_ATTRIBUTE_MAX);
+        output(value) = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? max_threads(kernel) : 0;
+    });
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads,
+                                                     size_t /*dynamic_shared_bytes*/)
+{
+    return call([&] {
+        const int most = max_threads(state().functions[function]->kernel);
+        require(threads > 0);
+        output(blocks) = threads <= most ? blocks_per_multiprocessor : 0;
+    });
+}
+
+CUresult cuLaunchKernel(CUfunction function_handle, unsigned blocks, unsigned grid_y,
+                        unsigned grid_z, unsigned threads, unsigned block_y, unsigned block_z,
+                        unsigned dynamic_shared_bytes, CUstream stream_handle, void **parameters,
+                        void **extra)
+{
+    return call([&] {
+        Device &device = current_device();
+        const auto function = state().functions[function_handle];
+        const auto stream = find_stream(stream_handle);
+        require(&function->module.device == &device && &stream->device == &device,
+                CUDA_ERROR_INVALID_HANDLE);
+        require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 &&
+                    dynamic_shared_bytes == 0 && !extra,
+                CUDA_ERROR_NOT_SUPPORTED);
+        require(blocks > 0 && threads > 0 && threads <= max_threads(function->kernel));
+        require(parameters && parameters[0]);
+
+        /* The driver may put off loading a kernel until its first launch. */
+        if (!std::exchange(function->launched, true))
+            wait_for_device(device, "a kernel's first launch");
+        const auto launch = freeze(function->kernel, device, blocks, threads, parameters[0]);
+        const OpPtr op = enqueue(*stream, {launch, nullptr, nullptr});
+        if (settings().blocking_launches)
+            wait_for(op, "cuLaunchKernel");
+    });
+}

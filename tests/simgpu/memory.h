@@ -1,0 +1,69 @@
+/* Device memory, and the host memory that kernels may touch.
+ *
+ * A device address lies in a range that the CPU cannot access, and its bytes are mapped a fixed
+ * distance above. They come from one sparse memfd, which other processes can map too. Callers
+ * hold the driver's lock, except for reach(). */
+#ifndef RLX_SIMGPU_MEMORY_H
+#define RLX_SIMGPU_MEMORY_H
+
+#include "device.h"
+
+#include <string>
+#include <vector>
+
+namespace simgpu {
+
+enum class Kind { device, imported, managed, pinned, registered };
+
+/* Where device memory's bytes are. This is all that an IPC handle holds. */
+struct Backing {
+    uint64_t offset, bytes;
+    uint64_t inode; /* tells the memfd from whatever later takes its pid and number */
+    int pid, fd;
+    int physical;
+};
+
+struct Region {
+    Kind kind;
+    Device *owner; /* the context that made it */
+    uint64_t begin, bytes;
+    uint64_t id;
+    Backing backing;
+    int opens;
+
+    bool on_device() const { return kind == Kind::device || kind == Kind::imported; }
+    bool holds(uint64_t at, size_t size) const
+    {
+        return at - begin < bytes && size <= bytes - (at - begin);
+    }
+};
+
+void reserve_address_space();
+
+/* These return null on failure. */
+Region *allocate_device(Device &owner, size_t bytes);
+Region *import_device(Device &owner, const Backing &backing);
+Region *allocate_host(Device &owner, Kind kind, size_t bytes);
+Region *register_host(Device &owner, uint64_t begin, size_t bytes);
+
+void release(Region &region);
+Region *find_region(uint64_t at);
+std::vector<Region *> regions_of(const Device &owner);
+bool is_device_address(uint64_t at);
+
+/* For copies and memsets, on any memory. They end the process if device memory has been freed. */
+void copy_bytes(uint64_t to, uint64_t from, size_t bytes);
+void fill_bytes(uint64_t to, uint32_t value, size_t width, size_t count);
+
+/* An address, where it lies and what it holds, for the watchdog. */
+std::string describe_word(uint64_t at);
+
+/* For reach(), on the engine's thread and without the driver's lock. */
+const Region *find_for_kernel(uint64_t at);
+char *device_bytes(const Region &region, uint64_t at, size_t bytes);
+/* A private copy of what device_bytes() returned, where the writes of a broken link go. */
+char *lost_bytes(char *bytes);
+
+} // namespace simgpu
+
+#endif

@@ -1,0 +1,105 @@
+#include "settings.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+namespace simgpu {
+namespace {
+
+/* A whole number, with an optional K, M or G for powers of 1024. */
+uint64_t number(const char *name, uint64_t otherwise, uint64_t least, uint64_t most)
+{
+    const char *text = getenv(name);
+    if (!text || !*text)
+        return otherwise;
+    char *end;
+    const uint64_t value = strtoull(text, &end, 10);
+    const int shift = *end == 'K' ? 10 : *end == 'M' ? 20 : *end == 'G' ? 30 : 0;
+    if (!isdigit(*text) || end[shift ? 1 : 0] || value > most >> shift || value << shift < least)
+        die("%s=%s: expected a number from %lu to %lu", name, text, least, most);
+    return value << shift;
+}
+
+bool is_one(const char *name)
+{
+    const char *text = getenv(name);
+    return text && strcmp(text, "1") == 0;
+}
+
+Peers read_peers()
+{
+    const char *text = getenv("SIMGPU_PEER");
+    if (!text || !*text || strcmp(text, "all") == 0)
+        return Peers::all;
+    if (strcmp(text, "none") == 0)
+        return Peers::none;
+    if (strcmp(text, "pairs") == 0)
+        return Peers::pairs;
+    if (strcmp(text, "broken") == 0)
+        return Peers::broken;
+    die("SIMGPU_PEER=%s: expected all, none, pairs or broken", text);
+}
+
+/* As in the real driver, the list ends at its first entry that names no GPU. */
+std::vector<int> read_visible(int physical)
+{
+    std::vector<int> visible;
+    const char *text = getenv("CUDA_VISIBLE_DEVICES");
+    for (int gpu = 0; !text && gpu < physical; gpu++)
+        visible.push_back(gpu);
+    while (text && isdigit(*text)) {
+        char *end;
+        const long gpu = strtol(text, &end, 10);
+        if (gpu >= physical || std::count(visible.begin(), visible.end(), gpu))
+            break;
+        visible.push_back(static_cast<int>(gpu));
+        text = *end == ',' ? end + 1 : nullptr;
+    }
+    return visible;
+}
+
+Settings read_settings()
+{
+    Settings s;
+    s.visible = read_visible(static_cast<int>(number("SIMGPU_DEVICES", 9, 0, max_devices)));
+    s.peers = read_peers();
+    s.memory_bytes = number("SIMGPU_MEMORY", 8ULL << 30, 1, 128ULL << 30);
+    s.threads = number("SIMGPU_THREADS", 32, 1, 1024);
+    s.seed = number("SIMGPU_SEED", 1, 0, UINT64_MAX);
+    s.watchdog_ns = number("SIMGPU_WATCHDOG_MS", 10'000, 0, UINT32_MAX) * 1'000'000;
+    s.blocking_launches = is_one("CUDA_LAUNCH_BLOCKING");
+    s.one_queue = is_one("CUDA_DEVICE_MAX_CONNECTIONS");
+    return s;
+}
+
+} // namespace
+
+const Settings &settings()
+{
+    /* Never destroyed: kernels may run while the process exits. */
+    static const Settings *const all = new Settings(read_settings());
+    return *all;
+}
+
+bool are_peers(int a, int b)
+{
+    const Peers peers = settings().peers;
+    return a != b && peers != Peers::none && (peers != Peers::pairs || a / 2 == b / 2);
+}
+
+void die(const char *format, ...)
+{
+    char message[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "simgpu: %s\n", message);
+    abort();
+}
+
+} // namespace simgpu

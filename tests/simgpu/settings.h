@@ -1,0 +1,41 @@
+/* The simulated machine's shape, from the environment, and how it reports a broken rule. */
+#ifndef RLX_SIMGPU_SETTINGS_H
+#define RLX_SIMGPU_SETTINGS_H
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace simgpu {
+
+constexpr int max_devices = 64;
+constexpr unsigned multiprocessors = 16, blocks_per_multiprocessor = 8;
+
+/* Fills fresh memory. As a counter it is far ahead, and as any float it is huge. */
+constexpr int poison = 0xfb;
+
+enum class Peers { all, none, pairs, broken };
+
+struct Settings {
+    std::vector<int> visible; /* the physical GPU behind each ordinal */
+    Peers peers;
+    size_t memory_bytes;
+    unsigned threads;
+    uint64_t seed;
+    uint64_t watchdog_ns; /* 0: never */
+    bool blocking_launches;
+    bool one_queue;
+};
+
+/* Read at the first call, which cuInit makes. */
+const Settings &settings();
+
+/* Whether one physical GPU offers to map the memory of a different one. */
+bool are_peers(int a, int b);
+
+/* Prints the message and aborts, so that a debugger stops at the culprit. */
+[[noreturn, gnu::format(printf, 1, 2)]] void die(const char *format, ...);
+
+} // namespace simgpu
+
+#endif
