@@ -1,0 +1,10 @@
+/* The ranks' buffers, of the kind that --mem names, with room for the largest test. */
+#ifndef PERF_BUFFERS_H
+#define PERF_BUFFERS_H
+
+#include "worker.h"
+
+void perf_buffers_alloc(perf_worker *w);
+void perf_buffers_free(perf_worker *w);
+
+#endif

@@ -1,0 +1,33 @@
+/* The little of CUDA that the benchmarks need. The driver is loaded on first use, so they build
+ * without the toolkit and run without a GPU. A failure ends the program. */
+#ifndef PERF_GPU_H
+#define PERF_GPU_H
+
+#include <rlx/rlx.h>
+
+/* A device's primary context, and a stream in it. */
+typedef struct {
+    int device;
+    struct CUctx_st *context;
+    rlxStream_t stream;
+} perf_gpu;
+
+typedef struct CUgraphExec_st *perf_graph;
+
+perf_gpu perf_gpu_open(int ordinal);
+void perf_gpu_close(const perf_gpu *gpu);
+
+void *perf_gpu_alloc(const perf_gpu *gpu, size_t bytes);
+void perf_gpu_free(const perf_gpu *gpu, void *memory);
+
+/* These three return once the stream is idle. */
+void perf_gpu_wait(const perf_gpu *gpu);
+void perf_gpu_upload(const perf_gpu *gpu, void *device, const void *host, size_t bytes);
+void perf_gpu_download(const perf_gpu *gpu, void *host, const void *device, size_t bytes);
+
+void perf_gpu_begin_capture(const perf_gpu *gpu);
+perf_graph perf_gpu_end_capture(const perf_gpu *gpu);
+void perf_gpu_launch(const perf_gpu *gpu, perf_graph graph);
+void perf_gpu_destroy_graph(const perf_gpu *gpu, perf_graph graph);
+
+#endif

@@ -1,0 +1,184 @@
+#include "job.h"
+
+#include "fail.h"
+#include "launch.h"
+
+#include <errno.h>
+#include <math.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+#ifdef PERF_HAVE_MPI
+#include <rlx/mpi.h>
+#endif
+
+/* Memory that one process's threads share, and with --ranks all processes. */
+struct perf_board {
+    size_t bytes;
+    int sharers;
+    atomic_int arrived;
+    _Alignas(64) atomic_uint meetings;
+    _Alignas(64) char notes[][PERF_NOTE_BYTES];
+};
+
+double perf_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static bool started_by_mpi(void)
+{
+    return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
+}
+
+#ifdef PERF_HAVE_MPI
+static void mpi_start(perf_job *job)
+{
+    int provided;
+
+    MPI_Init_thread(NULL, NULL, job->threads > 1 ? MPI_THREAD_FUNNELED : MPI_THREAD_SINGLE,
+                    &provided);
+    MPI_Comm_rank(MPI_COMM_WORLD, &job->process);
+    MPI_Comm_size(MPI_COMM_WORLD, &job->processes);
+    perf_require(rlxGetLocalRankMPI(&job->local_process, MPI_COMM_WORLD), NULL);
+}
+
+static void mpi_end(void) { MPI_Finalize(); }
+
+static void mpi_barrier(void) { MPI_Barrier(MPI_COMM_WORLD); }
+
+static void mpi_share_notes(const perf_job *job)
+{
+    MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, job->board->notes,
+                  job->threads * PERF_NOTE_BYTES, MPI_BYTE, MPI_COMM_WORLD);
+}
+#else
+static void mpi_start(perf_job *job)
+{
+    (void)job;
+    PERF_REFUSE("this build has no MPI: start it with --ranks N instead of mpirun");
+}
+
+static void mpi_end(void) {}
+static void mpi_barrier(void) {}
+static void mpi_share_notes(const perf_job *job) { (void)job; }
+#endif
+
+static perf_board *make_board(int members, int sharers)
+{
+    const size_t bytes = sizeof(perf_board) + (size_t)members * PERF_NOTE_BYTES;
+    perf_board *board =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+    if (board == MAP_FAILED)
+        PERF_FAIL("no shared memory for %d threads: %s", members, strerror(errno));
+    board->bytes = bytes;
+    board->sharers = sharers;
+    return board;
+}
+
+perf_job perf_job_start(const perf_options *o)
+{
+    perf_job job = {.launcher = "none",
+                    .uses_mpi = started_by_mpi(),
+                    .processes = o->processes ? o->processes : 1,
+                    .threads = o->threads};
+
+    if (job.uses_mpi && o->processes)
+        PERF_REFUSE("--ranks starts its own processes: leave out either it or mpirun");
+    if (!job.uses_mpi && o->compare_mpi)
+        PERF_REFUSE("--compare mpi needs processes that mpirun started");
+    if (job.uses_mpi) {
+        job.launcher = "MPI";
+        mpi_start(&job);
+    }
+
+    const int members = job.processes * job.threads;
+    job.board = make_board(members, job.uses_mpi ? job.threads : members);
+    if (o->processes) {
+        job.launcher = "--ranks";
+        job.process = job.local_process = perf_launch(o->processes);
+    }
+    return job;
+}
+
+void perf_job_end(perf_job *job)
+{
+    munmap(job->board, job->board->bytes);
+    if (job->uses_mpi)
+        mpi_end();
+}
+
+perf_member perf_job_member(const perf_job *job, int thread)
+{
+    return (perf_member){job, thread, job->process * job->threads + thread,
+                         job->processes * job->threads};
+}
+
+/* A barrier among those who share the board. It stays awake for a millisecond, so that members
+ * who arrive together also leave together: waking from a sleep takes hundreds of small calls. */
+static void meet(perf_board *board)
+{
+    const unsigned meeting = atomic_load(&board->meetings);
+
+    if (atomic_fetch_add(&board->arrived, 1) == board->sharers - 1) {
+        atomic_store(&board->arrived, 0);
+        atomic_store(&board->meetings, meeting + 1);
+        return;
+    }
+    const double start = perf_seconds();
+    while (atomic_load(&board->meetings) == meeting) {
+        const double waited = perf_seconds() - start;
+        if (waited > 1e-3)
+            nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+        else if (waited > 3e-6)
+            sched_yield();
+    }
+}
+
+void perf_job_barrier(const perf_member *me)
+{
+    meet(me->job->board);
+    if (!me->job->uses_mpi)
+        return;
+    if (me->thread == 0)
+        mpi_barrier();
+    meet(me->job->board);
+}
+
+void perf_job_exchange(const perf_member *me, const void *note, size_t bytes, void *all)
+{
+    perf_board *board = me->job->board;
+
+    memcpy(board->notes[me->index], note, bytes);
+    meet(board);
+    if (me->job->uses_mpi) {
+        if (me->thread == 0)
+            mpi_share_notes(me->job);
+        meet(board);
+    }
+    for (int i = 0; i < me->count; i++)
+        memcpy((char *)all + i * bytes, board->notes[i], bytes);
+    meet(board);
+}
+
+perf_summary perf_job_summarize(const perf_member *me, double value)
+{
+    double *all = perf_calloc(me->count, sizeof *all);
+
+    perf_job_exchange(me, &value, sizeof value, all);
+    perf_summary summary = {all[0], 0, all[0], all[0]};
+    for (int i = 0; i < me->count; i++) {
+        summary.sum += all[i];
+        summary.min = fmin(summary.min, all[i]);
+        summary.max = fmax(summary.max, all[i]);
+    }
+    free(all);
+    return summary;
+}

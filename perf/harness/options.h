@@ -1,0 +1,37 @@
+/* The command line. */
+#ifndef PERF_OPTIONS_H
+#define PERF_OPTIONS_H
+
+#include "collective.h"
+#include "types.h"
+
+typedef enum { PERF_ANY_SIDE, PERF_HOST, PERF_DEVICE } perf_side;
+enum { PERF_RANK0, PERF_MEAN, PERF_MIN, PERF_MAX };
+enum { PERF_NO_WAIT = 0, PERF_WAIT_ALONE = 2 }; /* -z 1 and 3 wait, then meet the others */
+enum { PERF_EVERY_ROOT = -1 };
+
+typedef struct {
+    size_t min_bytes, max_bytes, step_bytes;
+    int step_factor;
+    int iters; /* 0: as many as it takes to measure */
+    int warmup_iters, agg_iters, cycles, checks;
+    const perf_type *type; /* NULL: all */
+    const perf_op *op;     /* NULL: all */
+    int root;
+    int processes; /* to fork; 0: none */
+    int threads, ranks_per_thread;
+    int average, blocking, timeout, unalign, graph_launches;
+    perf_side side;
+    bool symmetric, registered, share_gpu, show_plan, compare_mpi;
+    const char *json_path;
+    int argc;
+    char **argv;
+} perf_options;
+
+/* Ends the program after --help, or on a bad flag. */
+perf_options perf_options_parse(const perf_collective *collective, int argc, char **argv);
+
+/* The size after `bytes`; beyond max_bytes if that was the last. */
+size_t perf_options_next_size(const perf_options *o, size_t bytes);
+
+#endif

@@ -1,0 +1,16 @@
+/* Making the worker's current calls, and timing them. All threads of the job call these together.
+ */
+#ifndef PERF_RUN_H
+#define PERF_RUN_H
+
+#include "worker.h"
+
+typedef enum { PERF_RLX, PERF_MPI } perf_library;
+
+/* Runs iterations as the options say. Returns the seconds that a call took, on average. */
+perf_summary perf_run_timed(const perf_worker *w, perf_library library, int iters);
+
+/* Makes a single call, with -G through a graph. Returns once every rank is done. */
+void perf_run_once(const perf_worker *w, perf_library library);
+
+#endif
