@@ -1,0 +1,16 @@
+add_executable(all_reduce_host all_reduce_host.c)
+target_link_libraries(all_reduce_host PRIVATE rlx::rlx)
+
+# nvcc links this one itself, without the runtime that a sanitized library would need.
+if(RLX_HAVE_CUDA AND NOT RLX_SANITIZE)
+  set(program ${CMAKE_CURRENT_BINARY_DIR}/all_reduce_cuda)
+  add_custom_command(
+    OUTPUT ${program}
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} "$<$<BOOL:${RLX_WERROR}>:-Werror=all-warnings>"
+            -I${PROJECT_SOURCE_DIR}/include -arch=compute_75
+            ${CMAKE_CURRENT_SOURCE_DIR}/all_reduce_cuda.cu -o ${program}
+            -L$<TARGET_FILE_DIR:rlx> -lrlx -Xlinker=-rpath=$<TARGET_FILE_DIR:rlx>
+    DEPENDS all_reduce_cuda.cu rlx
+    COMMAND_EXPAND_LISTS VERBATIM)
+  add_custom_target(cuda_example ALL DEPENDS ${program})
+endif()

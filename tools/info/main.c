@@ -1,0 +1,153 @@
+/* rlx-info: what the library is, what it sees, and what it would choose. */
+#include "print.h"
+
+#include <getopt.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char usage[] =
+    "Usage: rlx-info\n"
+    "           Print the build, the algorithms, the devices and the settings.\n"
+    "       rlx-info --plan COLLECTIVE [--nodes N] [--ranks-per-node M] [--mem host|device]\n"
+    "           Print each size's choice of algorithm, and the model's estimate for each.\n"
+    "           The default is 1 node of 8 ranks, on device memory if there is a GPU here.\n"
+    "       rlx-info --settings-markdown\n"
+    "           Print the settings as a Markdown table.\n";
+
+typedef struct {
+    bool plan, markdown, has_shape, has_kind;
+    plan_query query;
+} request;
+
+__attribute__((format(printf, 1, 2))) static _Noreturn void refuse(const char *format, ...)
+{
+    va_list args;
+
+    fprintf(stderr, "rlx-info: ");
+    va_start(args, format);
+    vfprintf(stderr, format, args);
+    va_end(args);
+    fprintf(stderr, "\n");
+    exit(2);
+}
+
+/* Takes all_reduce and all-reduce for allreduce. */
+static bool spells(const char *text, const char *name)
+{
+    for (; *text; text++)
+        if (*text != '_' && *text != '-' && *text != *name++)
+            return false;
+    return !*name;
+}
+
+static rlxCollective_t parse_collective(const char *text)
+{
+    char names[256] = "";
+
+    for (rlxCollective_t c = 0; rlxGetCollectiveName(c); c++) {
+        const size_t used = strlen(names);
+        if (spells(text, rlxGetCollectiveName(c)))
+            return c;
+        snprintf(names + used, sizeof names - used, " %s", rlxGetCollectiveName(c));
+    }
+    refuse("--plan takes one of%s, not '%s'", names, text);
+}
+
+static int parse_count(const char *flag, const char *text)
+{
+    char *end;
+    const long long value = strtoll(text, &end, 10);
+
+    if (*end || value < 1 || value > INT_MAX)
+        refuse("%s takes a whole number from 1 to %d, not '%s'", flag, INT_MAX, text);
+    return (int)value;
+}
+
+static rlxMemKind_t parse_kind(const char *text)
+{
+    if (strcmp(text, "host") != 0 && strcmp(text, "device") != 0)
+        refuse("--mem takes host or device, not '%s'", text);
+    return strcmp(text, "host") == 0 ? rlxMemHost : rlxMemDevice;
+}
+
+static request parse(int argc, char **argv)
+{
+    static const struct option flags[] = {{"plan", required_argument, NULL, 'p'},
+                                          {"nodes", required_argument, NULL, 'n'},
+                                          {"ranks-per-node", required_argument, NULL, 'r'},
+                                          {"mem", required_argument, NULL, 'm'},
+                                          {"settings-markdown", no_argument, NULL, 's'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
+    request r = {.query = {.nodes = 1, .ranks_per_node = 8}};
+
+    for (int word = optind, key; (key = getopt_long(argc, argv, "+:h", flags, NULL)) != -1;
+         word = optind) {
+        r.has_shape |= key == 'n' || key == 'r' || key == 'm';
+        switch (key) {
+        case 'p':
+            r.plan = true;
+            r.query.collective = parse_collective(optarg);
+            break;
+        case 'n':
+            r.query.nodes = parse_count("--nodes", optarg);
+            break;
+        case 'r':
+            r.query.ranks_per_node = parse_count("--ranks-per-node", optarg);
+            break;
+        case 'm':
+            r.has_kind = true;
+            r.query.kind = parse_kind(optarg);
+            break;
+        case 's':
+            r.markdown = true;
+            break;
+        case 'h':
+            fputs(usage, stdout);
+            exit(0);
+        case ':':
+            refuse("%s needs a value", argv[word]);
+        default:
+            refuse("unknown flag '%s'; --help lists them", argv[word]);
+        }
+    }
+    if (optind < argc)
+        refuse("unexpected argument '%s'; --help lists the flags", argv[optind]);
+    if (r.has_shape && !r.plan)
+        refuse("--nodes, --ranks-per-node and --mem need --plan");
+    if (r.plan && r.markdown)
+        refuse("--plan and --settings-markdown do not go together");
+    return r;
+}
+
+static rlxResult_t answer(request *r)
+{
+    int gpus = 0;
+
+    if (r->markdown)
+        return print_settings_markdown();
+    if (!r->plan) {
+        const rlxResult_t result = print_system();
+        return result == rlxSuccess ? print_settings() : result;
+    }
+    if (!r->has_kind && rlxGetDeviceCount(&gpus) == rlxSuccess && gpus > 0)
+        r->query.kind = rlxMemDevice;
+    return print_plan(&r->query);
+}
+
+int main(int argc, char **argv)
+{
+    request r = parse(argc, argv);
+    const rlxResult_t result = answer(&r);
+
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        fprintf(stderr, "rlx-info: cannot write to stdout\n");
+        return 1;
+    }
+    if (result != rlxSuccess)
+        fprintf(stderr, "rlx-info: %s\n", rlxGetLastError(NULL));
+    return result != rlxSuccess;
+}

@@ -1,0 +1,51 @@
+#include "print.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static void print_build(void)
+{
+    printf("Build\n");
+    for (const char *line = rlxGetBuildInfo(); *line;) {
+        const size_t length = strcspn(line, "\n");
+        printf("  %.*s\n", (int)length, line);
+        line += length + (line[length] == '\n');
+    }
+}
+
+static rlxResult_t print_devices(void)
+{
+    int count = 0;
+    rlxResult_t result = rlxGetDeviceCount(&count);
+
+    printf("\nDevices\n");
+    if (result == rlxSuccess && count == 0)
+        printf("  none: %s\n", rlxGetLastError(NULL));
+    for (int i = 0; i < count && result == rlxSuccess; i++) {
+        rlxDeviceInfo_t info = {.size = sizeof info};
+        result = rlxGetDeviceInfo(i, &info);
+        if (result == rlxSuccess)
+            printf("  %d: %s, sm_%d%d, %d multiprocessors, %zu MiB\n", i, info.name,
+                   info.computeMajor, info.computeMinor, info.multiprocessors,
+                   info.memoryBytes >> 20);
+    }
+    return result;
+}
+
+static void print_algorithms(void)
+{
+    printf("\nAlgorithms\n");
+    for (rlxCollective_t c = 0; rlxGetCollectiveName(c); c++) {
+        printf("  %s:", rlxGetCollectiveName(c));
+        for (int i = 0; rlxGetAlgorithmName(c, i); i++)
+            printf(" %s", rlxGetAlgorithmName(c, i));
+        printf("\n");
+    }
+}
+
+rlxResult_t print_system(void)
+{
+    print_build();
+    print_algorithms();
+    return print_devices();
+}
