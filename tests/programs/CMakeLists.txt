@@ -1,0 +1,41 @@
+if(NOT RLX_BUILD_PROGRAMS)
+  return()
+endif()
+
+rlx_add_test(programs.example_host COMMAND all_reduce_host)
+set_tests_properties(programs.example_host PROPERTIES
+                     PASS_REGULAR_EXPRESSION "^(rank [0-3]: 1 . 2 . 3 . 4 = 10\n)+$")
+if(TARGET cuda_example)
+  rlx_add_test(programs.example_cuda COMMAND ${PROJECT_BINARY_DIR}/examples/all_reduce_cuda)
+endif()
+
+add_library(corrupt_rlx MODULE corrupt_rlx.c)
+target_include_directories(corrupt_rlx PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(corrupt_rlx PRIVATE ${CMAKE_DL_LIBS})
+
+find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
+if(NOT Python3_FOUND)
+  message(STATUS "  Python:       no: the programs' tests are left out")
+  return()
+endif()
+
+set(env TEST_BUILD=${PROJECT_BINARY_DIR} TEST_SHIM=$<TARGET_FILE:corrupt_rlx>)
+if(TARGET simgpu)
+  list(APPEND env TEST_SIMGPU=$<TARGET_FILE_DIR:simgpu>)
+endif()
+if(RLX_HAVE_MPI AND MPIEXEC_EXECUTABLE)
+  list(APPEND env TEST_MPIRUN=${MPIEXEC_EXECUTABLE})
+endif()
+
+function(add_program_test name)
+  rlx_add_test(programs.${name} LABELS ${ARGN} ENV ${env}
+               COMMAND ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
+endfunction()
+
+add_program_test(info)
+add_program_test(perf_flags)
+add_program_test(perf_host)
+add_program_test(perf_faults)
+# ThreadSanitizer counts each simulated CUDA thread as one of its own, and has room for few.
+add_program_test(perf_gpu no-tsan)
+add_program_test(perf_mpi heavy)

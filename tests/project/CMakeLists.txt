@@ -1,0 +1,24 @@
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+
+find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  rlx_add_test(project.layers COMMAND ${Python3_EXECUTABLE} -B ${here}/test_layers.py)
+endif()
+
+set(env CC=${CMAKE_C_COMPILER} CXX=${CMAKE_CXX_COMPILER} CMAKE=${CMAKE_COMMAND})
+set(mpi_includes "")
+if(RLX_HAVE_MPI)
+  set(mpi_includes with-mpi ${MPI_C_INCLUDE_DIRS})
+endif()
+rlx_add_test(project.headers LABELS heavy ENV ${env}
+             COMMAND ${here}/headers.sh ${PROJECT_SOURCE_DIR}/include ${mpi_includes})
+
+# A sanitized library has other symbols and dependencies, and plain programs cannot load it.
+if(NOT RLX_SANITIZE)
+  rlx_add_test(project.library ENV ${env}
+               COMMAND ${here}/library.sh $<TARGET_FILE:rlx> ${PROJECT_SOURCE_DIR}/include)
+  if(RLX_BUILD_PROGRAMS)
+    rlx_add_test(project.install LABELS heavy ENV ${env}
+                 COMMAND ${here}/install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+  endif()
+endif()
