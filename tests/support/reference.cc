@@ -194,12 +194,13 @@ void reduce_integers(const Format &format, rlxRedOp_t op,
 {
     const size_t nranks = inputs.size();
     for (size_t at = 0; at < output.size(); at += format.bytes) {
-        uint64_t result = 0;
-        for (size_t rank = 0; rank < nranks; rank++) {
-            const uint64_t term =
-                load_bits(format.bytes, inputs[rank] + at) * (scalars.empty() ? 1 : scalars[rank]);
-            result = rank == 0 ? term : combine_integers(format, op, result, term);
-        }
+        const auto term = [&](size_t rank) {
+            return load_bits(format.bytes, inputs[rank] + at) *
+                   (scalars.empty() ? 1 : scalars[rank]);
+        };
+        uint64_t result = term(0);
+        for (size_t rank = 1; rank < nranks; rank++)
+            result = combine_integers(format, op, result, term(rank));
         if (op == rlxAvg)
             result = divide(format, result, nranks);
         store_bits(format.bytes, result, &output[at]);

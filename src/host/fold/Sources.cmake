@@ -1,15 +1,25 @@
 # The CPU's vector loops. Only these files get -m flags; select.c checks the CPU before it uses one.
 
-target_sources(rlx_core PRIVATE host/fold/float_mode.c host/fold/portable.c host/fold/select.c)
+# The loops are made by inlining. Below -O2 each would keep every type's code; -O3 and full debug
+# information only double the time that they take to compile.
+set(fold_flags -O2 $<$<CONFIG:Debug,RelWithDebInfo>:-g1>)
+if(RLX_SANITIZE)
+  # Checks on the inlined functions' locals would force them into memory, at many times the cost.
+  # Accesses to the arrays, shifts, divisions and overflow are still checked.
+  list(APPEND fold_flags -fno-sanitize=alignment,bool,bounds,null,object-size,pointer-overflow)
+  if(RLX_SANITIZE MATCHES address)
+    list(APPEND fold_flags -fno-sanitize-address-use-after-scope)
+  endif()
+endif()
 
-# -O2 in every build. With less, each loop keeps every type's code; -O3 only doubles their size.
-set_property(SOURCE host/fold/portable.c PROPERTY COMPILE_OPTIONS -O2)
+target_sources(rlx_core PRIVATE host/fold/float_mode.c host/fold/portable.c host/fold/select.c)
+set_property(SOURCE host/fold/portable.c PROPERTY COMPILE_OPTIONS ${fold_flags})
 
 include(CheckSymbolExists)
 check_symbol_exists(__x86_64__ "" RLX_TARGET_X86_64)
 if(RLX_TARGET_X86_64)
   target_sources(rlx_core PRIVATE host/fold/avx2.c host/fold/avx512.c)
-  set_property(SOURCE host/fold/avx2.c PROPERTY COMPILE_OPTIONS -O2 -mavx2 -mf16c)
+  set_property(SOURCE host/fold/avx2.c PROPERTY COMPILE_OPTIONS ${fold_flags} -mavx2 -mf16c)
   set_property(SOURCE host/fold/avx512.c PROPERTY COMPILE_OPTIONS
-               -O2 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+               ${fold_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()

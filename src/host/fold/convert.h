@@ -156,8 +156,7 @@ INLINE block widen(format f, vec elements)
 
     const unsigned bits = 8 * f.bytes;
     block b = {0};
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++)
+    foreach (p, f.parts)
         b.part[p] = decode_narrow(f, elements >> (p * bits) << (32 - bits));
     return b;
 }
@@ -172,8 +171,7 @@ INLINE vec narrow(format f, block b)
         return narrow_bfloat16(b);
 
     vec elements = {0};
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++)
+    foreach (p, f.parts)
         elements |= encode_narrow(f, b.part[p]) << (p * 8 * f.bytes);
     return elements;
 }

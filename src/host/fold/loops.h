@@ -51,8 +51,8 @@ FLOAT(f32, rlxFloat32, rlxFloat32, 4, .parts = 1, .max = FLT_MAX)
 FLOAT(f64, rlxFloat64, rlxFloat64, 8, .parts = 1, .max = DBL_MAX)
 FLOAT(f32_in_f64, rlxFloat32, rlxFloat64, 4, .parts = 2, .max = FLT_MAX)
 
-/* A double has over twice a float's precision, so one addition or multiplication that is rounded
- * to double and then to float gives just what float arithmetic gives. */
+/* A double has over twice a float's precision, so one sum that is rounded to double and then to
+ * float is just what float arithmetic gives. */
 static void f32_reproducible_sum(const rlx_fold *fold)
 {
     (fold->nsrc <= 2 && !fold->wide_src && !fold->wide_dst ? f32_SUM : f32_in_f64_SUM)(fold);

@@ -77,8 +77,7 @@ INLINE block load_term(format f, rlx_op op, const rlx_fold *fold, const vec *fac
 {
     block term = load_source(f, fold, i, at, bytes);
     if (scales(f, op) && (fold->raw >> i & 1)) {
-        UNROLLED
-        for (unsigned p = 0; p < f.parts; p++)
+        foreach (p, f.parts)
             term.part[p] = multiply(f.lane, term.part[p], factors[op == RLX_OP_PREMUL ? i : 0]);
     }
     return term;
@@ -87,8 +86,7 @@ INLINE block load_term(format f, rlx_op op, const rlx_fold *fold, const vec *fac
 INLINE block where_finite(format f, block mask, block source)
 {
     const vec infinity = repeat_float(f.lane, INFINITY);
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++)
+    foreach (p, f.parts)
         mask.part[p] &= less(f.lane, magnitude_of(f.lane, source.part[p]), infinity);
     return mask;
 }
@@ -101,8 +99,7 @@ INLINE block keep_finite(format f, const rlx_fold *fold, block sum, size_t at, s
     block over = {0};
     vec any_over = {0};
 
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++) {
+    foreach (p, f.parts) {
         over.part[p] = less(f.lane, max, magnitude_of(f.lane, sum.part[p]));
         any_over |= over.part[p];
     }
@@ -112,8 +109,7 @@ INLINE block keep_finite(format f, const rlx_fold *fold, block sum, size_t at, s
     over = where_finite(f, over, load_source(f, fold, 0, at, bytes));
     for (unsigned i = 1; i < fold->nsrc; i++)
         over = where_finite(f, over, load_source(f, fold, i, at, bytes));
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++)
+    foreach (p, f.parts)
         sum.part[p] = choose(over.part[p], sign_of(f.lane, sum.part[p]) | max, sum.part[p]);
     return sum;
 }
@@ -125,8 +121,7 @@ INLINE void fold_block(format f, rlx_op op, const rlx_fold *fold, const vec *fac
     block result = load_term(f, op, fold, factors, 0, at, bytes);
     for (unsigned i = 1; i < fold->nsrc; i++) {
         const block term = load_term(f, op, fold, factors, i, at, bytes);
-        UNROLLED
-        for (unsigned p = 0; p < f.parts; p++)
+        foreach (p, f.parts)
             result.part[p] = combine(f, op, result.part[p], term.part[p]);
     }
 

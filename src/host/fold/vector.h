@@ -18,8 +18,10 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* Arrays of registers stay out of memory only if the loops over them are unrolled. */
-#define UNROLLED _Pragma("GCC unroll 4")
+/* Arrays of registers stay out of memory only if the loops over them are unrolled, and Clang
+ * unrolls before inlining has told it `parts`. */
+#define foreach(p, parts)                                                                          \
+    _Pragma("GCC unroll 4") for (unsigned(p) = 0; (p) < 4; (p)++) if ((p) < (parts))
 
 typedef uint32_t vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t vec_u8 __attribute__((vector_size(VECTOR_BYTES)));
@@ -171,8 +173,8 @@ INLINE vec magnitude_of(rlxDataType_t lane, vec v) { return v & ~repeat_float(la
 INLINE vec divide_bytes(bool is_signed, vec v, unsigned divisor)
 {
     vec quotients = {0};
-    UNROLLED
-    for (unsigned shift = 0; shift < 32; shift += 8) {
+    foreach (p, 4) {
+        const unsigned shift = 8 * p;
         const vec top = v << (24 - shift);
         const vec_i32 byte = is_signed ? (vec_i32)top >> 24 : (vec_i32)(top >> 24);
         const vec_f32 quotient = __builtin_convertvector(byte, vec_f32) / (float)divisor;

@@ -15,8 +15,7 @@
 INLINE block unzip(format f, block b)
 {
     block out = {0};
-    UNROLLED
-    for (unsigned p = 0; p < f.parts / 2; p++) {
+    foreach (p, f.parts / 2) {
         const vec low = b.part[2 * p], high = b.part[2 * p + 1];
         out.part[p] = __builtin_shufflevector(low, high, EACH_LANE(EVEN));
         out.part[p + f.parts / 2] = __builtin_shufflevector(low, high, EACH_LANE(ODD));
@@ -27,8 +26,7 @@ INLINE block unzip(format f, block b)
 INLINE block zip(format f, block b)
 {
     block out = {0};
-    UNROLLED
-    for (unsigned p = 0; p < f.parts / 2; p++) {
+    foreach (p, f.parts / 2) {
         const vec even = b.part[p], odd = b.part[p + f.parts / 2];
         out.part[2 * p] = __builtin_shufflevector(even, odd, EACH_LANE(ZIP_LOW));
         out.part[2 * p + 1] = __builtin_shufflevector(even, odd, EACH_LANE(ZIP_HIGH));
@@ -53,8 +51,7 @@ static __attribute__((noinline)) void store_partial_block(char *to, block b, siz
 INLINE block load_accumulators(format f, const char *from, size_t bytes)
 {
     block b = bytes == VECTOR_BYTES ? (block){0} : load_partial_block(from, bytes * f.parts);
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++) {
+    foreach (p, f.parts) {
         if (bytes == VECTOR_BYTES)
             b.part[p] = load(from + p * VECTOR_BYTES, VECTOR_BYTES);
         /* Rounding could carry a NaN's payload into the sign, or leave only an infinity. */
@@ -74,8 +71,7 @@ INLINE void store_accumulators(format f, char *to, block b, size_t bytes)
         store_partial_block(to, b, bytes * f.parts);
         return;
     }
-    UNROLLED
-    for (unsigned p = 0; p < f.parts; p++)
+    foreach (p, f.parts)
         store(to + p * VECTOR_BYTES, b.part[p], VECTOR_BYTES);
 }
 
