@@ -329,9 +329,8 @@ void wait_for(const OpPtr &op, const char *caller)
 {
     if (!op)
         return;
-    const OpPtr kept = op; /* the caller's pointer may change while the lock is released */
-    engine->wait({kept}, caller);
-    observe(*kept);
+    engine->wait({op}, caller);
+    observe(*op);
 }
 
 void wait_for_device(Device &device, const char *caller)

@@ -97,11 +97,11 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t bytes)
     return call([&] { output(pointer) = allocate(Kind::device, bytes, "cuMemAlloc"); });
 }
 
-CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t bytes, unsigned flags)
+CUresult cuMemAllocManaged(CUdeviceptr *dptr, size_t bytes, unsigned flags)
 {
     return call([&] {
         require(flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST);
-        output(pointer) = allocate(Kind::managed, bytes, "cuMemAllocManaged");
+        output(dptr) = allocate(Kind::managed, bytes, "cuMemAllocManaged");
     });
 }
 
@@ -115,10 +115,10 @@ CUresult cuMemFree(CUdeviceptr pointer)
     });
 }
 
-CUresult cuMemHostAlloc(void **pointer, size_t bytes, unsigned /*flags*/)
+CUresult cuMemHostAlloc(void **pp, size_t bytes, unsigned /*flags*/)
 {
     return call([&] {
-        output(pointer) = reinterpret_cast<void *>(allocate(Kind::pinned, bytes, "cuMemHostAlloc"));
+        output(pp) = reinterpret_cast<void *>(allocate(Kind::pinned, bytes, "cuMemHostAlloc"));
     });
 }
 
@@ -175,32 +175,32 @@ CUresult cuMemGetAddressRange(CUdeviceptr *begin, size_t *bytes, CUdeviceptr poi
     });
 }
 
-CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr pointer)
+CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr ptr)
 {
     return call([&] {
-        const Region *region = find_region(pointer);
+        const Region *region = find_region(ptr);
         require(region);
-        answer(value, which, region, pointer);
+        answer(data, attribute, region, ptr);
     });
 }
 
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *which, void **values,
-                                CUdeviceptr pointer)
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes,
+                                void **data, CUdeviceptr ptr)
 {
     return call([&] {
-        require(which && values);
-        const Region *region = find_region(pointer);
-        for (unsigned i = 0; i < count; i++)
-            answer(values[i], which[i], region, pointer);
+        require(attributes && data);
+        const Region *region = find_region(ptr);
+        for (unsigned i = 0; i < numAttributes; i++)
+            answer(data[i], attributes[i], region, ptr);
     });
 }
 
-CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer)
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr dptr)
 {
     static_assert(sizeof(Backing) <= sizeof(CUipcMemHandle));
     return call([&] {
         current_device();
-        const Region *region = find_region(pointer);
+        const Region *region = find_region(dptr);
         require(region && region->kind == Kind::device);
         output(handle) = {};
         put(handle, region->backing);
@@ -231,11 +231,11 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle handle, unsigne
     });
 }
 
-CUresult cuIpcCloseMemHandle(CUdeviceptr pointer)
+CUresult cuIpcCloseMemHandle(CUdeviceptr dptr)
 {
     return call([&] {
         stall_device("cuIpcCloseMemHandle");
-        Region &region = region_from(pointer, Kind::imported);
+        Region &region = region_from(dptr, Kind::imported);
         if (--region.opens == 0)
             release(region);
     });

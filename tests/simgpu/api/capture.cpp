@@ -51,10 +51,10 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode)
     });
 }
 
-CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph)
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *graph)
 {
     return call([&] {
-        const auto stream = find_stream(handle);
+        const auto stream = find_stream(hStream);
         const auto capture = stream->captured.capture;
         output(graph) = nullptr;
         require(capture != nullptr, CUDA_ERROR_ILLEGAL_STATE);
@@ -97,13 +97,14 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *statu
 }
 
 #if CUDA_VERSION >= 12030
-CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
-                                   CUgraph *graph, const CUgraphNode **dependencies,
-                                   const CUgraphEdgeData **edges, size_t *dependency_count)
+CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus *captureStatus_out,
+                                   cuuint64_t *id, CUgraph *graph, const CUgraphNode **dependencies,
+                                   const CUgraphEdgeData **edgeData_out,
+                                   size_t *numDependencies_out)
 {
-    return edges ? CUDA_ERROR_NOT_SUPPORTED
-                 : cuStreamGetCaptureInfo_v2(stream, status, id, graph, dependencies,
-                                             dependency_count);
+    return edgeData_out ? CUDA_ERROR_NOT_SUPPORTED
+                        : cuStreamGetCaptureInfo_v2(stream, captureStatus_out, id, graph,
+                                                    dependencies, numDependencies_out);
 }
 #endif
 

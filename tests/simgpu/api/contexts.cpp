@@ -34,11 +34,11 @@ void push(Device &device)
 
 } // namespace
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice ordinal)
+CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev)
 {
     return call([&] {
-        Device &device = device_at(ordinal);
-        output(context) = context_of(&device);
+        Device &device = device_at(dev);
+        output(pctx) = context_of(&device);
         device.retains++;
     });
 }
@@ -55,26 +55,26 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal)
     });
 }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned *flags, int *active)
+CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active)
 {
     return call([&] {
-        output(active) = device_at(ordinal).retains > 0;
+        output(active) = device_at(dev).retains > 0;
         output(flags) = 0;
     });
 }
 
-CUresult cuCtxGetCurrent(CUcontext *context)
+CUresult cuCtxGetCurrent(CUcontext *pctx)
 {
     return call([&] {
         const ThreadState &thread = this_thread();
-        output(context) = thread.depth ? context_of(thread.contexts[thread.depth - 1]) : nullptr;
+        output(pctx) = thread.depth ? context_of(thread.contexts[thread.depth - 1]) : nullptr;
     });
 }
 
-CUresult cuCtxSetCurrent(CUcontext context)
+CUresult cuCtxSetCurrent(CUcontext ctx)
 {
     return call([&] {
-        Device *device = context ? &device_of(context) : nullptr;
+        Device *device = ctx ? &device_of(ctx) : nullptr;
         if (this_thread().depth)
             this_thread().depth--;
         if (device)

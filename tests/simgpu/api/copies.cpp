@@ -88,9 +88,9 @@ template <class T> CUresult fill(CUdeviceptr to, T value, size_t count, CUstream
 
 } // namespace
 
-CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes)
+CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount)
 {
-    return call([&] { copy_sync(anywhere(to, bytes), anywhere(from, bytes), bytes); });
+    return call([&] { copy_sync(anywhere(dst, ByteCount), anywhere(src, ByteCount), ByteCount); });
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes)
@@ -108,9 +108,10 @@ CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes)
     return call([&] { copy_sync(known(to, bytes), known(from, bytes), bytes); });
 }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream stream)
 {
-    return call([&] { copy_async(anywhere(to, bytes), anywhere(from, bytes), bytes, stream); });
+    return call(
+        [&] { copy_async(anywhere(dst, ByteCount), anywhere(src, ByteCount), ByteCount, stream); });
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream)
@@ -133,9 +134,9 @@ CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t count)
     return fill(to, value, count, CU_STREAM_LEGACY);
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream)
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream stream)
 {
-    return fill(to, value, count, stream);
+    return fill(dstDevice, uc, N, stream);
 }
 
 CUresult cuMemsetD16(CUdeviceptr to, unsigned short value, size_t count)
@@ -143,9 +144,9 @@ CUresult cuMemsetD16(CUdeviceptr to, unsigned short value, size_t count)
     return fill(to, value, count, CU_STREAM_LEGACY);
 }
 
-CUresult cuMemsetD16Async(CUdeviceptr to, unsigned short value, size_t count, CUstream stream)
+CUresult cuMemsetD16Async(CUdeviceptr dstDevice, unsigned short us, size_t N, CUstream stream)
 {
-    return fill(to, value, count, stream);
+    return fill(dstDevice, us, N, stream);
 }
 
 CUresult cuMemsetD32(CUdeviceptr to, unsigned value, size_t count)
@@ -153,7 +154,7 @@ CUresult cuMemsetD32(CUdeviceptr to, unsigned value, size_t count)
     return fill(to, value, count, CU_STREAM_LEGACY);
 }
 
-CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream)
+CUresult cuMemsetD32Async(CUdeviceptr dstDevice, unsigned ui, size_t N, CUstream stream)
 {
-    return fill(to, value, count, stream);
+    return fill(dstDevice, ui, N, stream);
 }

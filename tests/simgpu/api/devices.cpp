@@ -100,9 +100,9 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device)
     });
 }
 
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device)
+CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice device)
 {
-    return call([&] { output(value) = attribute(device_at(device), which); });
+    return call([&] { output(pi) = attribute(device_at(device), attrib); });
 }
 
 CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer)

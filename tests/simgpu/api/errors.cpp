@@ -46,18 +46,15 @@ constexpr struct {
 
 } // namespace
 
-CUresult cuGetErrorName(CUresult result, const char **name)
+CUresult cuGetErrorName(CUresult error, const char **pStr)
 {
-    if (!name)
+    if (!pStr)
         return CUDA_ERROR_INVALID_VALUE;
-    *name = nullptr;
+    *pStr = nullptr;
     for (const auto &each : names)
-        if (each.result == result)
-            *name = each.name;
-    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+        if (each.result == error)
+            *pStr = each.name;
+    return *pStr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuGetErrorString(CUresult result, const char **text)
-{
-    return cuGetErrorName(result, text);
-}
+CUresult cuGetErrorString(CUresult error, const char **pStr) { return cuGetErrorName(error, pStr); }

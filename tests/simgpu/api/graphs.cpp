@@ -74,24 +74,24 @@ OpPtr replay(GraphExec &exec, Stream &stream)
 
 } // namespace
 
-CUresult cuGraphGetNodes(CUgraph handle, CUgraphNode *nodes, size_t *count)
+CUresult cuGraphGetNodes(CUgraph hGraph, CUgraphNode *nodes, size_t *numNodes)
 {
     return call([&] {
-        std::vector<Node> &all = state().graphs[handle]->nodes;
-        const size_t room = nodes ? output(count) : 0;
+        std::vector<Node> &all = state().graphs[hGraph]->nodes;
+        const size_t room = nodes ? output(numNodes) : 0;
         for (size_t i = 0; i < room; i++)
             nodes[i] = i < all.size() ? reinterpret_cast<CUgraphNode>(&all[i]) : nullptr;
-        output(count) = nodes ? std::min(room, all.size()) : all.size();
+        output(numNodes) = nodes ? std::min(room, all.size()) : all.size();
     });
 }
 
-CUresult cuGraphDestroy(CUgraph handle)
+CUresult cuGraphDestroy(CUgraph hGraph)
 {
     return call([&] {
         for (const auto &capture : state().captures)
-            require(capture->graph != handle, CUDA_ERROR_ILLEGAL_STATE);
-        const auto graph = state().graphs[handle];
-        state().graphs.remove(handle);
+            require(capture->graph != hGraph, CUDA_ERROR_ILLEGAL_STATE);
+        const auto graph = state().graphs[hGraph];
+        state().graphs.remove(hGraph);
         const Shown shown;
         publish_uses(graph->objects);
     });
@@ -111,11 +111,11 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *handle, CUgraph graph,
     });
 }
 
-CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle)
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
 {
     return call([&] {
-        const auto exec = state().graph_execs[handle];
-        const auto stream = find_stream(stream_handle);
+        const auto exec = state().graph_execs[hGraphExec];
+        const auto stream = find_stream(hStream);
         if (stream->captured.capture)
             invalidate(*stream->captured.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         for (const Node &node : exec->graph.nodes)
@@ -127,45 +127,45 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle)
     });
 }
 
-CUresult cuGraphExecDestroy(CUgraphExec handle)
+CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
 {
     return call([&] {
-        const auto exec = state().graph_execs[handle];
-        state().graph_execs.remove(handle);
+        const auto exec = state().graph_execs[hGraphExec];
+        state().graph_execs.remove(hGraphExec);
         const Shown shown;
         publish_uses(exec->graph.objects);
     });
 }
 
-CUresult cuUserObjectCreate(CUuserObject *handle, void *data, CUhostFn destroy, unsigned count,
+CUresult cuUserObjectCreate(CUuserObject *object_out, void *ptr, CUhostFn destroy, unsigned count,
                             unsigned flags)
 {
     return call([&] {
-        require(handle && destroy && count > 0 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
-        *handle = state().user_objects.add(std::make_shared<UserReferences>(
-            UserReferences{std::make_shared<UserObject>(destroy, data), count}));
+        require(object_out && destroy && count > 0 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+        *object_out = state().user_objects.add(std::make_shared<UserReferences>(
+            UserReferences{std::make_shared<UserObject>(destroy, ptr), count}));
     });
 }
 
-CUresult cuUserObjectRetain(CUuserObject handle, unsigned count)
+CUresult cuUserObjectRetain(CUuserObject object, unsigned count)
 {
-    return call([&] { state().user_objects[handle]->count += count; });
+    return call([&] { state().user_objects[object]->count += count; });
 }
 
-CUresult cuUserObjectRelease(CUuserObject handle, unsigned count)
+CUresult cuUserObjectRelease(CUuserObject object, unsigned count)
 {
-    return call([&] { drop_references(handle, count); });
+    return call([&] { drop_references(object, count); });
 }
 
-CUresult cuGraphRetainUserObject(CUgraph graph_handle, CUuserObject handle, unsigned count,
+CUresult cuGraphRetainUserObject(CUgraph graph_handle, CUuserObject object, unsigned count,
                                  unsigned flags)
 {
     return call([&] {
         const auto graph = state().graphs[graph_handle];
-        const auto object = state().user_objects[handle]->object;
+        const auto held = state().user_objects[object]->object;
         require(count > 0 && flags <= CU_GRAPH_USER_OBJECT_MOVE);
         if (flags == CU_GRAPH_USER_OBJECT_MOVE)
-            drop_references(handle, count);
-        graph->objects.push_back(object);
+            drop_references(object, count);
+        graph->objects.push_back(held);
     });
 }

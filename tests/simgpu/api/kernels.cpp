@@ -51,76 +51,76 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
     });
 }
 
-CUresult cuModuleUnload(CUmodule handle)
+CUresult cuModuleUnload(CUmodule hmod)
 {
     return call([&] {
         stall_device("cuModuleUnload");
-        const auto module = state().modules[handle];
+        const auto module = state().modules[hmod];
         for (const auto &[kernel, function] : module->functions)
             state().functions.remove(function);
-        state().modules.remove(handle);
+        state().modules.remove(hmod);
     });
 }
 
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *name)
+CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 {
     return call([&] {
-        require(function && name);
+        require(hfunc && name);
         const auto found = kernels().find(name);
         require(found != kernels().end(), CUDA_ERROR_NOT_FOUND);
         const Kernel &kernel = found->second;
-        if (!state().modules[handle]->functions.count(&kernel))
+        if (!state().modules[hmod]->functions.count(&kernel))
             wait_for_device(current_device(), "cuModuleGetFunction");
 
-        Module &module = *state().modules[handle];
+        Module &module = *state().modules[hmod];
         CUfunction &loaded = module.functions[&kernel];
         if (!loaded)
             loaded =
                 state().functions.add(std::make_shared<Function>(Function{module, kernel, false}));
-        *function = loaded;
+        *hfunc = loaded;
     });
 }
 
-CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction function)
+CUresult cuFuncGetAttribute(int *pi, CUfunction_attribute attrib, CUfunction hfunc)
 {
     return call([&] {
-        const Kernel &kernel = state().functions[function]->kernel;
-        require(which < CU_FUNC_ATTRIBUTE_MAX);
-        output(value) = which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? max_threads(kernel) : 0;
+        const Kernel &kernel = state().functions[hfunc]->kernel;
+        require(attrib < CU_FUNC_ATTRIBUTE_MAX);
+        output(pi) = attrib == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? max_threads(kernel) : 0;
     });
 }
 
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads,
-                                                     size_t /*dynamic_shared_bytes*/)
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function,
+                                                     int blockSize, size_t /*dynamic_shared_bytes*/)
 {
     return call([&] {
         const int most = max_threads(state().functions[function]->kernel);
-        require(threads > 0);
-        output(blocks) = threads <= most ? blocks_per_multiprocessor : 0;
+        require(blockSize > 0);
+        output(blocks) = blockSize <= most ? blocks_per_multiprocessor : 0;
     });
 }
 
-CUresult cuLaunchKernel(CUfunction function_handle, unsigned blocks, unsigned grid_y,
-                        unsigned grid_z, unsigned threads, unsigned block_y, unsigned block_z,
-                        unsigned dynamic_shared_bytes, CUstream stream_handle, void **parameters,
-                        void **extra)
+CUresult cuLaunchKernel(CUfunction function_handle, unsigned gridDimX, unsigned gridDimY,
+                        unsigned gridDimZ, unsigned blockDimX, unsigned blockDimY,
+                        unsigned blockDimZ, unsigned sharedMemBytes, CUstream hStream,
+                        void **kernelParams, void **extra)
 {
     return call([&] {
         Device &device = current_device();
         const auto function = state().functions[function_handle];
-        const auto stream = find_stream(stream_handle);
+        const auto stream = find_stream(hStream);
         require(&function->module.device == &device && &stream->device == &device,
                 CUDA_ERROR_INVALID_HANDLE);
-        require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 &&
-                    dynamic_shared_bytes == 0 && !extra,
+        require(gridDimY == 1 && gridDimZ == 1 && blockDimY == 1 && blockDimZ == 1 &&
+                    sharedMemBytes == 0 && !extra,
                 CUDA_ERROR_NOT_SUPPORTED);
-        require(blocks > 0 && threads > 0 && threads <= max_threads(function->kernel));
-        require(parameters && parameters[0]);
+        require(gridDimX > 0 && blockDimX > 0 && blockDimX <= max_threads(function->kernel));
+        require(kernelParams && kernelParams[0]);
 
         /* The driver may put off loading a kernel until its first launch. */
         if (!std::exchange(function->launched, true))
             wait_for_device(device, "a kernel's first launch");
-        const auto launch = freeze(function->kernel, device, blocks, threads, parameters[0]);
+        const auto launch = freeze(function->kernel, device, gridDimX, blockDimX, kernelParams[0]);
         const OpPtr op = enqueue(*stream, {launch, nullptr, nullptr});
         if (settings().blocking_launches)
             wait_for(op, "cuLaunchKernel");

@@ -63,9 +63,9 @@ CUresult cuStreamDestroy(CUstream stream)
     return call([&] { state().streams.remove(stream); });
 }
 
-CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *pctx)
 {
-    return call([&] { output(context) = context_of(&find_stream(stream)->device); });
+    return call([&] { output(pctx) = context_of(&find_stream(stream)->device); });
 }
 
 CUresult cuStreamQuery(CUstream stream)
@@ -81,11 +81,11 @@ CUresult cuStreamSynchronize(CUstream stream)
     });
 }
 
-CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent event_handle, unsigned flags)
+CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned flags)
 {
     return call([&] {
-        const auto stream = find_stream(stream_handle);
-        const auto event = state().events[event_handle];
+        const auto stream = find_stream(hStream);
+        const auto event = state().events[hEvent];
         require(flags <= CU_EVENT_WAIT_EXTERNAL);
         if (flags == CU_EVENT_WAIT_EXTERNAL) {
             require(stream->captured.capture != nullptr, CUDA_ERROR_ILLEGAL_STATE);
@@ -100,11 +100,11 @@ CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent event_handle, unsigne
     });
 }
 
-CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data)
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn fn, void *data)
 {
     return call([&] {
-        require(function);
-        enqueue(*find_stream(stream), {nullptr, nullptr, [=] { function(data); }});
+        require(fn);
+        enqueue(*find_stream(stream), {nullptr, nullptr, [=] { fn(data); }});
     });
 }
 
@@ -123,11 +123,11 @@ CUresult cuEventDestroy(CUevent event)
     return call([&] { state().events.remove(event); });
 }
 
-CUresult cuEventRecordWithFlags(CUevent event_handle, CUstream stream_handle, unsigned flags)
+CUresult cuEventRecordWithFlags(CUevent hEvent, CUstream hStream, unsigned flags)
 {
     return call([&] {
-        const auto stream = find_stream(stream_handle);
-        const auto event = state().events[event_handle];
+        const auto stream = find_stream(hStream);
+        const auto event = state().events[hEvent];
         require(flags <= CU_EVENT_RECORD_EXTERNAL);
         require(&event->device == &stream->device, CUDA_ERROR_INVALID_HANDLE);
         if (flags == CU_EVENT_RECORD_EXTERNAL) {
