@@ -1,0 +1,19 @@
+if(NOT RLX_HAVE_CUDA)
+  return()
+endif()
+find_package(Python3 3.9 QUIET COMPONENTS Interpreter)
+if(NOT Python3_FOUND)
+  return()
+endif()
+
+# The tests compile for themselves, so that a build that leaves them out pays nothing.
+set(python ${Python3_EXECUTABLE} -B)
+set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} ${RLX_NVCC_FLAGS})
+find_program(RLX_PTXAS ptxas HINTS ${CUDAToolkit_BIN_DIR} REQUIRED)
+list(TRANSFORM RLX_KERNEL_ARCHS PREPEND --arch= OUTPUT_VARIABLE archs)
+
+rlx_add_test(kernel.ptx LABELS ptx
+             COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.py --ptxas ${RLX_PTXAS} ${archs}
+                     -- ${nvcc} ${PROJECT_SOURCE_DIR}/src/device/kernel/collective.cu)
+rlx_add_test(kernel.checker LABELS ptx TIMEOUT 120
+             COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/test_check_ptx.py ${RLX_PTXAS} ${nvcc})
