@@ -121,7 +121,8 @@ TEST(Ipc, AnotherProcessWritesThroughAHandle)
     gpu.run(AppendArgs{arena + 8, 1});
 
     expect_passes_in_new_process([&] {
-        std::istringstream inherited(getenv("DRIVER_TEST_HANDLE"));
+        const char *setting = getenv("DRIVER_TEST_HANDLE");
+        std::istringstream inherited(setting ? setting : "");
         for (char &byte : handle.reserved)
             byte = static_cast<char>(*std::istream_iterator<int>(inherited));
         CUdeviceptr opened;

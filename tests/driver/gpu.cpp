@@ -108,7 +108,7 @@ void Gate::close(CUstream stream, std::chrono::milliseconds patience) const
     gpu.launch(stream, args(patience), blocks);
 }
 
-void Gate::open() const { __atomic_store_n(&words[0], 1, __ATOMIC_RELAXED); }
+void Gate::open() const { __atomic_store_n(&words[0], 1, __ATOMIC_RELEASE); }
 bool Gate::gave_up() const { return __atomic_load_n(&words[1], __ATOMIC_RELAXED); }
 
 unsigned Gate::arrivals() const

@@ -39,7 +39,7 @@ RLX_KERNEL(test_wait, WaitArgs, max_test_threads)
         return;
     const uint64_t start = now_ns();
     store_relaxed(args.arrived + 8 * block_index(), 1);
-    while (!load_relaxed(args.gate)) {
+    while (!load_acquire(args.gate)) { /* released by Gate::open() */
         if (now_ns() - start > args.patience_ns) {
             store_relaxed(args.gave_up, 1);
             return;
