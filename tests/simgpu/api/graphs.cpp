@@ -97,17 +97,17 @@ CUresult cuGraphDestroy(CUgraph hGraph)
     });
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *handle, CUgraph graph,
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph graph,
                                      unsigned long long /*flags*/)
 {
     return call([&] {
         current_device();
-        require(handle);
+        require(phGraphExec);
         const auto exec = std::make_shared<GraphExec>();
         exec->graph = *state().graphs[graph];
         for (Device *device : exec->graph.lanes)
             exec->lanes.push_back(std::make_shared<Queue>(*device));
-        *handle = state().graph_execs.add(exec);
+        *phGraphExec = state().graph_execs.add(exec);
     });
 }
 
