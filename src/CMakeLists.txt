@@ -1,14 +1,42 @@
 # The library's code is an archive first, so that unit tests can reach inside it.
-add_library(rlx_core STATIC base/types.c)
+add_library(rlx_core STATIC
+  base/call.c base/error.c base/log.c base/settings.c base/thread.c base/types.c
+
+  algos/builder.c algos/cost.c algos/cut.c algos/geometry.c algos/planner.c algos/registry.c
+  algos/direct.c algos/halving.c algos/oneshot.c algos/ring.c algos/tree.c
+
+  transport/address.c transport/bell.c transport/bootstrap.c transport/host_link.c
+  transport/join.c transport/listener.c transport/node.c transport/root.c transport/segment.c
+  transport/socket.c transport/ticket.c
+
+  host/alloc.c host/background.c host/blocks.c host/collectives.c host/comm.c host/engine.c
+  host/executor.c host/group.c host/health.c host/heap.c host/info.c host/init.c host/launcher.c
+  host/memory.c host/operators.c host/request.c host/task.c host/work.c)
+include(host/fold/Sources.cmake)
+
+set(cuda_summary "none")
+if(FALSE)
+else()
+  target_sources(rlx_core PRIVATE host/no_gpu.c)
+endif()
+set_source_files_properties(host/info.c PROPERTIES COMPILE_DEFINITIONS
+  "RLX_BUILD_COMPILER=\"${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}\";RLX_BUILD_CUDA=\"${cuda_summary}\"")
+
 target_include_directories(rlx_core PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(rlx_core PROPERTIES C_VISIBILITY_PRESET hidden)
-target_link_libraries(rlx_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
-include(host/fold/Sources.cmake OPTIONAL)
+set(system_libraries Threads::Threads ${CMAKE_DL_LIBS} m)
+target_link_libraries(rlx_core PUBLIC ${system_libraries})
 
-add_library(rlx SHARED base/types.c)
+add_library(rlx_checker STATIC EXCLUDE_FROM_ALL algos/checker.c)
+target_link_libraries(rlx_checker PUBLIC rlx_core)
+
+add_library(rlx SHARED $<TARGET_OBJECTS:rlx_core>)
 add_library(rlx::rlx ALIAS rlx)
-target_include_directories(rlx PRIVATE .)
+add_dependencies(rlx rlx_core)
 target_include_directories(rlx PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(rlx PRIVATE ${system_libraries})
+# A root's thread may outlive every communicator, so the library is never unloaded.
+target_link_options(rlx PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)
 set_target_properties(rlx PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+  LINKER_LANGUAGE C VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -1,0 +1,26 @@
+/* Runs all ranks' schedules on symbols, with the executors' own walk, over two successive calls.
+ *
+ * It shows that every output holds exactly the inputs it should, each scaled once and by its own
+ * rank's scalar; that ranks which share a result reduce and round it alike; that nothing is
+ * overwritten or given back to the caller while it is on loan; and that nothing deadlocks. */
+#ifndef RLX_ALGOS_CHECKER_H
+#define RLX_ALGOS_CHECKER_H
+
+#include "algos/schedule.h"
+
+#include <rlx/info.h>
+
+typedef struct {
+    rlxCollective_t collective;
+    int nranks, root;
+    int depth;  /* slots in a link */
+    int slices; /* in each chunk */
+    bool in_place, zero_copy;
+    bool rank_order; /* also demand reproducible mode's order and single rounding */
+    uint64_t seed;   /* for the order in which ranks take their turns */
+} rlx_check;
+
+/* Returns rlxInternalError, with the first fault as this thread's last error, if there is one. */
+rlxResult_t rlx_check_schedules(const rlx_check *check, const rlx_schedule *const *schedules);
+
+#endif

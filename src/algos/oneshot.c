@@ -1,0 +1,38 @@
+/* One-shot: every rank sends its whole input to every other, and each reduces all of them.
+ * One hop, but n - 1 times the message through each rank, so it is for small messages. */
+#include "algos/algorithm.h"
+
+static void allreduce(rlx_builder *b, rlx_place at)
+{
+    (void)at;
+    rlx_build_shape(b, 1, RLX_LINK_MAIN, RLX_SCHEDULE_OVERWRITES);
+
+    rlx_build_begin(b, 0, 1);
+    rlx_build_source(b, RLX_INPUT);
+    rlx_build_to_all(b);
+    rlx_build_end(b, 0);
+
+    rlx_build_begin(b, 0, 1);
+    rlx_build_from_all(b);
+    rlx_build_destination(b, RLX_OUTPUT);
+    rlx_build_end(b, RLX_STEP_FINAL);
+}
+
+static rlx_load allreduce_load(rlx_problem p)
+{
+    return (rlx_load){
+        .hops = 1,
+        .net_hops = p.nodes > 1,
+        .hop_bytes = p.bytes,
+        .messages = 2 * (p.n - 1),
+        .bytes = 2 * (p.n - 1) * p.bytes,
+        .net_peers = p.n - p.per_node,
+        .net_bytes = p.per_node * (p.n - p.per_node) * p.bytes,
+        .reduced = p.n * p.bytes,
+    };
+}
+
+const rlx_algorithm rlx_oneshot = {
+    "oneshot",
+    {[rlxCollAllReduce] = {allreduce, allreduce_load, .rank_order = true, .max_ranks = 64}},
+};

@@ -1,0 +1,133 @@
+#include "algos/planner.h"
+
+#include "algos/algorithm.h"
+#include "algos/cut.h"
+#include "base/error.h"
+#include "base/log.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+rlxResult_t rlx_planner_check(const rlx_settings *settings)
+{
+    if (strcmp(settings->algo, "auto") == 0 || rlx_algorithm_find(settings->algo))
+        return rlxSuccess;
+    return rlxInvalidArgument;
+}
+
+static bool applies(const rlx_variant *variant, const rlx_topology *topology,
+                    const rlx_settings *settings, const rlx_call_info *call, uint64_t total)
+{
+    if (variant->max_ranks && topology->nranks > variant->max_ranks)
+        return false;
+    if (variant->whole && (call->varies || total > topology->geometry.slot_bytes[RLX_LINK_MAIN]))
+        return false;
+    return variant->rank_order || !call->reduces || !settings->reproducible;
+}
+
+static double estimate(const rlx_variant *variant, const rlx_topology *topology, uint64_t total)
+{
+    const double n = topology->nranks, nodes = topology->nodes;
+    const rlx_load alone = {.bytes = (double)total};
+    const rlx_load load =
+        n == 1 ? alone : variant->load((rlx_problem){(double)total, n, nodes, n / nodes});
+    return rlx_cost_microseconds(&load, topology);
+}
+
+/* Ranks differ in the size of an all-to-all, a gather or a scatter whose blocks vary. They still
+ * agree, since only one algorithm applies to those. */
+int rlx_planner_choose(const rlx_topology *topology, const rlx_settings *settings,
+                       rlx_call_kind kind, uint64_t total, rlxPlan_t *report)
+{
+    const rlx_call_info *call = &rlx_calls[kind];
+    const rlx_algorithm *algorithm;
+    int best = -1, forced = -1, count = 0;
+    double times[RLX_MAX_CANDIDATES];
+
+    for (; (algorithm = rlx_algorithm_at(call->collective, count)); count++) {
+        const rlx_variant *variant = &algorithm->variants[call->collective];
+        times[count] = -1;
+        if (!applies(variant, topology, settings, call, total))
+            continue;
+        times[count] = estimate(variant, topology, total);
+        if (best < 0 || times[count] < times[best])
+            best = count;
+        if (strcmp(algorithm->name, settings->algo) == 0)
+            forced = count;
+    }
+    const int chosen = forced >= 0 ? forced : best;
+    if (report) {
+        report->algorithm = rlx_algorithm_at(call->collective, chosen)->name;
+        report->ncandidates = count;
+        memcpy(report->microseconds, times, count * sizeof *times);
+    }
+    return chosen;
+}
+
+void rlx_planner_init(rlx_planner *planner, const rlx_topology *topology,
+                      const rlx_settings *settings, int rank)
+{
+    planner->topology = *topology;
+    planner->settings = settings;
+    planner->rank = rank;
+}
+
+static int count_roots(const rlx_planner *planner, rlx_call_kind kind)
+{
+    const rlx_call_info *call = &rlx_calls[kind];
+    return call->only_root_sends || call->only_root_receives || rlx_is_p2p(kind)
+               ? planner->topology.nranks
+               : 1;
+}
+
+void rlx_planner_free(rlx_planner *planner)
+{
+    for (int kind = 0; kind < RLX_CALL_KINDS; kind++) {
+        for (int i = 0; i < RLX_MAX_CANDIDATES; i++) {
+            rlx_schedule **by_root = planner->schedules[kind][i];
+            for (int root = 0; by_root && root < count_roots(planner, kind); root++)
+                free(by_root[root]);
+            free(by_root);
+        }
+    }
+}
+
+static rlxResult_t find_schedule(rlx_planner *planner, rlx_call_kind kind, int index, int root,
+                                 const rlx_schedule **schedule)
+{
+    const rlx_place at = {planner->rank, planner->topology.nranks, root};
+    const rlxCollective_t collective = rlx_calls[kind].collective;
+    rlx_schedule ***by_root = &planner->schedules[kind][index];
+
+    if (!*by_root && !(*by_root = calloc(count_roots(planner, kind), sizeof(rlx_schedule *))))
+        return RLX_NO_MEMORY("schedules");
+    rlx_schedule **kept = &(*by_root)[root];
+    if (!*kept && rlx_is_p2p(kind))
+        RLX_TRY(rlx_p2p_build(kind, at.me, at.n, root, kept));
+    else if (!*kept)
+        RLX_TRY(rlx_algorithm_build(rlx_algorithm_at(collective, index), collective, at, kept));
+    *schedule = *kept;
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_planner_fill(rlx_planner *planner, rlx_call_kind kind, int root, uint64_t total,
+                             rlx_plan *plan)
+{
+    const rlx_topology *topology = &planner->topology;
+    const rlx_schedule *schedule = NULL;
+    int index = 0;
+
+    if (!rlx_is_p2p(kind)) {
+        rlxPlan_t report;
+        index = rlx_planner_choose(topology, planner->settings, kind, total, &report);
+        if (planner->rank == 0)
+            RLX_INFO("%s of %llu bytes on %s memory: %s, estimated at %.2f us",
+                     rlx_calls[kind].function, (unsigned long long)total,
+                     topology->fabric == RLX_FABRIC_HOST ? "host" : "device", report.algorithm,
+                     report.microseconds[index]);
+    }
+    RLX_TRY(find_schedule(planner, kind, index, root, &schedule));
+    *plan = (rlx_plan){total, rlx_plan_key(kind, root), schedule,
+                       rlx_cut_make(kind, schedule, &topology->geometry, total, 0)};
+    return rlxSuccess;
+}

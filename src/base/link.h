@@ -1,0 +1,52 @@
+/* What the CPU's and the GPU's links have in common.
+ *
+ * A link is a one-way ring of slots. The sender numbers the slots it fills, and the receiver
+ * returns them by raising a counter, its credit, to the number of the next one it will read. */
+#ifndef RLX_BASE_LINK_H
+#define RLX_BASE_LINK_H
+
+#include "base/util.h"
+
+/* Each ordered pair of ranks has one link of each class, on each channel. */
+typedef enum {
+    RLX_LINK_MAIN,
+    RLX_LINK_TWIN, /* for an algorithm with two lanes to one peer */
+    RLX_LINK_P2P,
+    RLX_LINK_CLASSES
+} rlx_link_class;
+
+/* The sizes of one side's links, host or device. All ranks have the same. */
+typedef struct {
+    uint32_t slot_bytes[RLX_LINK_CLASSES];
+    uint32_t packet_bytes; /* a slot's room for flag-in-the-word payload; 0 on the host */
+    uint32_t depth;        /* slots in a link: a power of two, at least 2 */
+    uint32_t channels;
+} rlx_geometry;
+
+/* Counters start just below 2^31 or 2^32, so that a mistake in their width shows in the first
+ * moments of every job and not after days. */
+RLX_INLINE uint64_t rlx_first_slot(int from, int to)
+{
+    return ((uint64_t)1 << (from < to ? 31 : 32)) - 16;
+}
+#define RLX_FIRST_CALL 0xfffffff8u
+
+/* In place of bytes, a slot may carry a loan: a region in the top byte and the sender's own address
+ * below it. The receiver adds the distance at which it has that region mapped. A link can lend
+ * the regions from some number upward. */
+enum {
+    RLX_REGION_NONE,
+    RLX_REGION_PRIVATE,    /* any memory, to a rank in this process and on this GPU */
+    RLX_REGION_REGISTERED, /* plain device memory, to a rank in this process on a peer GPU */
+    RLX_REGION_HEAP,       /* and up: the symmetric heap's segments */
+    RLX_REGIONS = 48
+};
+
+RLX_INLINE uint64_t rlx_loan(unsigned region, uint64_t address)
+{
+    return (uint64_t)region << 56 | address;
+}
+RLX_INLINE unsigned rlx_loan_region(uint64_t loan) { return (unsigned)(loan >> 56); }
+RLX_INLINE uint64_t rlx_loan_address(uint64_t loan) { return loan << 8 >> 8; }
+
+#endif

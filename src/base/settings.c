@@ -1,0 +1,340 @@
+#include "base/settings.h"
+
+#include "base/error.h"
+#include "base/log.h"
+
+#include <ctype.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+typedef enum { FLAG, NUMBER, SIZE, SECONDS, LEVEL, DEVICE, WORD, TEXT, SECRET } value_kind;
+
+typedef struct {
+    const char *name;
+    const char *fallback;
+    size_t offset;
+    const char *field; /* in rlxConfig_t */
+    size_t field_offset;
+    value_kind kind;
+    bool shared;
+    double min, max;
+    const char *help;
+} setting;
+
+#define AT(member) .offset = offsetof(rlx_settings, member)
+#define FIELD(member) .field = #member, .field_offset = offsetof(rlxConfig_t, member)
+#define MIB 1048576.0
+
+static const setting table[] = {
+    {"RLX_DEBUG", "warn", AT(debug), .kind = LEVEL,
+     .help = "What goes to stderr: info adds links and chosen plans, trace adds connections and "
+             "kernel launches."},
+    {"RLX_ALGO", "auto", AT(algo), FIELD(algo), .kind = WORD, .shared = true,
+     .help = "Force an algorithm, for the collectives that have it and wherever it applies."},
+    {"RLX_TIMEOUT", "600", AT(timeout), FIELD(timeout), .kind = SECONDS, .min = 0.001, .max = 1e9,
+     .help = "Seconds without progress before a call or init fails."},
+    {"RLX_REPRODUCIBLE", "0", AT(reproducible), FIELD(reproducible), .kind = FLAG, .shared = true,
+     .max = 1,
+     .help = "Reduce floats in rank order in a wider accumulator, and round once, so that a result "
+             "depends on its inputs alone."},
+    {"RLX_DEVICE", "auto", AT(device), FIELD(device), .kind = DEVICE, .min = -1, .max = 1023,
+     .help = "The GPU that a communicator binds to: auto is the thread's current one, none makes a "
+             "host-only job."},
+    {"RLX_MAX_CTAS", "16", AT(max_ctas), FIELD(maxCTAs), .kind = NUMBER, .min = 1,
+     .max = RLX_MAX_CHANNELS,
+     .help = "The most GPU blocks that a call uses. The lowest value among the ranks holds."},
+    {"RLX_P2P_DISABLE", "0", AT(p2p_disable), FIELD(p2pDisable), .kind = FLAG, .max = 1,
+     .help = "Send this rank's GPU data through pinned host memory, not straight to other GPUs."},
+    {"RLX_ZERO_COPY", "1", AT(zero_copy), FIELD(zeroCopy), .kind = FLAG, .max = 1,
+     .help = "Let peers read this rank's buffers in place where they have them mapped."},
+    {"RLX_HOST_BUFFSIZE", "16M", AT(host_bytes), FIELD(hostBuffBytes), .kind = SIZE, .shared = true,
+     .min = 1, .max = 1024 * MIB,
+     .help = "The most shared memory for a rank's host links. Slots are 1 to 32 KiB."},
+    {"RLX_DEVICE_BUFFSIZE", "30M", AT(device_bytes), FIELD(deviceBuffBytes), .kind = SIZE,
+     .shared = true, .min = 1, .max = 1024 * MIB,
+     .help = "The most GPU memory for a rank's links. Slots are 1 to 256 KiB."},
+    {"RLX_WORK_BUFFSIZE", "12M", AT(work_bytes), FIELD(workBuffBytes), .kind = SIZE, .min = 65536,
+     .max = 1024 * MIB,
+     .help =
+         "Pinned memory that describes large groups to the GPU, about 120 bytes a call. A graph "
+         "holds its share until it is destroyed."},
+    {"RLX_SOCKET_IFNAME", "", AT(ifname), .kind = TEXT,
+     .help = "Interfaces to listen on during init: prefixes with commas between them, after ^ to "
+             "exclude them, after = to match whole names. Loopback serves if there is no other."},
+    {"RLX_HOSTID", "", AT(hostid), .kind = WORD,
+     .help = "Ranks with different values count as different nodes."},
+    {"RLX_COMM_ID", "", AT(comm_id), .kind = TEXT,
+     .help = "For rlxCommInitEnv: where rank 0 listens, as host:port or [IPv6 address]:port."},
+    {"RLX_SECRET", "", AT(secret), .kind = SECRET,
+     .help = "For rlxCommInitEnv: text that all ranks of the job know and nobody else does."},
+    {"RLX_RANK", "", AT(rank), .kind = NUMBER, .max = RLX_MAX_RANKS - 1,
+     .help = "For rlxCommInitEnv: this process's rank, if no launcher gives it."},
+    {"RLX_NRANKS", "", AT(nranks), .kind = NUMBER, .min = 1, .max = RLX_MAX_RANKS,
+     .help = "For rlxCommInitEnv: the number of ranks, if no launcher gives it."},
+};
+
+#define FOR_EACH_SETTING(s) for (const setting *s = table; (s) < table + RLX_COUNT_OF(table); (s)++)
+
+static bool is_text(const setting *s)
+{
+    return s->kind == WORD || s->kind == TEXT || s->kind == SECRET;
+}
+
+static void describe_values(const setting *s, char *out, size_t room)
+{
+    if (is_text(s))
+        snprintf(out, room, "text of up to %d characters", RLX_SETTING_TEXT - 1);
+    else if (s->kind == FLAG)
+        snprintf(out, room, "0 or 1");
+    else if (s->kind == LEVEL)
+        snprintf(out, room, "none, warn, info or trace");
+    else if (s->kind == DEVICE)
+        snprintf(out, room, "auto, none or a CUDA ordinal");
+    else if (s->kind == SECONDS)
+        snprintf(out, room, "seconds, from %g to %.0f", s->min, s->max);
+    else if (s->kind == SIZE)
+        snprintf(out, room, "a size such as 64K or 4MiB, from %.0f bytes to 1G", s->min);
+    else
+        snprintf(out, room, "a whole number from %.0f to %.0f", s->min, s->max);
+}
+
+static rlxResult_t refuse(const setting *s, bool from_config, const char *value)
+{
+    char accepted[128];
+    describe_values(s, accepted, sizeof accepted);
+    return RLX_REFUSE("%s%s is \"%.64s\", but takes %s", from_config ? "config." : "",
+                      from_config ? s->field : s->name, s->kind == SECRET ? "..." : value,
+                      accepted);
+}
+
+static const char *skip_spaces(const char *text)
+{
+    while (isspace((unsigned char)*text))
+        text++;
+    return text;
+}
+
+static int find_word(const char *word, const char *const *words)
+{
+    for (int i = 0; words[i]; i++)
+        if (strcasecmp(word, words[i]) == 0)
+            return i;
+    return -1;
+}
+
+/* Digits with an optional point; strtod would follow the locale, and take "nan" and "0x". */
+static bool parse_decimal(const char *text, double *value, const char **rest)
+{
+    double scale = 1;
+    bool point = false, digits = false;
+    for (*value = 0; isdigit((unsigned char)*text) || (*text == '.' && !point); text++) {
+        if (*text == '.') {
+            point = true;
+            continue;
+        }
+        digits = true;
+        *value = *value * 10 + (*text - '0');
+        scale *= point ? 10 : 1;
+    }
+    *value /= scale;
+    *rest = skip_spaces(text);
+    return digits;
+}
+
+bool rlx_parse_int(const char *text, int *value)
+{
+    double number;
+    const char *rest;
+    if (!parse_decimal(skip_spaces(text), &number, &rest) || *rest || number > INT_MAX)
+        return false;
+    *value = (int)number;
+    return *value == number;
+}
+
+static bool parse_number(const setting *s, const char *text, double *value)
+{
+    static const char *const flags[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
+    static const char *const levels[] = {"none", "warn", "info", "trace", NULL};
+    static const char *const devices[] = {"auto", "none", NULL};
+    static const char *const units[] = {"",   "b",   "b", "k",  "kb",  "kib", "m",
+                                        "mb", "mib", "g", "gb", "gib", NULL};
+    const char *rest;
+
+    if (s->kind == FLAG || s->kind == LEVEL) {
+        const int found = find_word(text, s->kind == FLAG ? flags : levels);
+        *value = s->kind == FLAG ? found % 2 : found;
+        return found >= 0;
+    }
+    if (s->kind == DEVICE && find_word(text, devices) >= 0) {
+        *value = find_word(text, devices) ? RLX_DEVICE_NONE : RLX_DEVICE_AUTO;
+        return true;
+    }
+    if (!parse_decimal(text, value, &rest))
+        return false;
+    if (s->kind == SIZE) {
+        const int unit = find_word(rest, units);
+        if (unit < 0)
+            return false;
+        *value *= (double)(1 << 10 * (unit / 3));
+    } else if (*rest && !(s->kind == SECONDS && strcasecmp(rest, "s") == 0)) {
+        return false;
+    }
+    if (*value < s->min || *value > s->max)
+        return false;
+    return s->kind == SIZE || s->kind == SECONDS || *value == (int)*value;
+}
+
+static void store_number(const setting *s, rlx_settings *settings, double value)
+{
+    void *member = (char *)settings + s->offset;
+    if (s->kind == SECONDS)
+        *(double *)member = value;
+    else
+        *(int *)member = (int)value;
+}
+
+/* Blank text leaves the setting as it is. */
+static rlxResult_t parse(const setting *s, rlx_settings *settings, const char *given,
+                         bool from_config)
+{
+    char text[RLX_SETTING_TEXT];
+    const char *start = skip_spaces(given);
+    size_t length = strlen(start);
+    while (length && isspace((unsigned char)start[length - 1]))
+        length--;
+    if (length == 0)
+        return rlxSuccess;
+    if (length >= sizeof text)
+        return refuse(s, from_config, given);
+    for (size_t i = 0; i < length; i++)
+        text[i] = s->kind == WORD ? (char)tolower((unsigned char)start[i]) : start[i];
+    text[length] = '\0';
+
+    double value;
+    if (is_text(s))
+        memcpy((char *)settings + s->offset, text, length + 1);
+    else if (parse_number(s, text, &value))
+        store_number(s, settings, value);
+    else
+        return refuse(s, from_config, given);
+    return rlxSuccess;
+}
+
+static rlxResult_t load(const setting *s, rlx_settings *settings)
+{
+    const char *given = getenv(s->name);
+    RLX_TRY(parse(s, settings, s->fallback, false));
+    return parse(s, settings, given ? given : "", false);
+}
+
+static void warn_of_unknown_names(void)
+{
+    for (char **entry = environ; entry && *entry; entry++) {
+        const size_t length = strcspn(*entry, "=");
+        bool known = strncmp(*entry, "RLX_", 4) != 0;
+        FOR_EACH_SETTING(s)
+        known |= strlen(s->name) == length && strncmp(*entry, s->name, length) == 0;
+        if (!known)
+            RLX_WARN("%.*s is not a setting and is ignored; rlx-info lists them", (int)length,
+                     *entry);
+    }
+}
+
+rlxResult_t rlx_settings_load(rlx_settings *settings)
+{
+    static pthread_once_t warned = PTHREAD_ONCE_INIT;
+
+    *settings = (rlx_settings){.rank = -1, .nranks = -1};
+    FOR_EACH_SETTING(s)
+    {
+        RLX_TRY(load(s, settings));
+        if (s->kind == LEVEL)
+            rlx_log_set_level((rlx_log_level)settings->debug);
+    }
+    pthread_once(&warned, warn_of_unknown_names);
+    return rlxSuccess;
+}
+
+static rlxResult_t configure(const setting *s, rlx_settings *settings, const void *field)
+{
+    if (is_text(s)) {
+        const char *text = *(const char *const *)field;
+        return parse(s, settings, text ? text : "", true);
+    }
+    const double value = s->kind == SECONDS ? *(const double *)field : *(const int *)field;
+    if (value == RLX_CONFIG_UNDEF_INT)
+        return rlxSuccess;
+    if (!(value >= s->min && value <= s->max)) {
+        char text[32];
+        snprintf(text, sizeof text, "%.10g", value);
+        return refuse(s, true, text);
+    }
+    store_number(s, settings, value);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *config)
+{
+    /* The struct only grows; this is where the first release's ends. */
+    const size_t least = offsetof(rlxConfig_t, workBuffBytes) + sizeof config->workBuffBytes;
+    if (!config)
+        return rlxSuccess;
+    if (config->size < least || config->size > 4096)
+        return RLX_REFUSE("config.size is %zu: start from RLX_CONFIG_INITIALIZER", config->size);
+    FOR_EACH_SETTING(s)
+    {
+        if (s->field && s->field_offset < config->size)
+            RLX_TRY(configure(s, settings, (const char *)config + s->field_offset));
+    }
+    return rlxSuccess;
+}
+
+void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *shared)
+{
+    size_t i = 0;
+    memset(shared, 0, sizeof *shared);
+    FOR_EACH_SETTING(s)
+    {
+        const void *member = (const char *)settings + s->offset;
+        if (s->shared && is_text(s))
+            snprintf(shared->values[i++], sizeof *shared->values, "%.23s", (const char *)member);
+        else if (s->shared)
+            snprintf(shared->values[i++], sizeof *shared->values, "%d", *(const int *)member);
+    }
+}
+
+rlxResult_t rlx_settings_compare(const rlx_shared_settings *a, int rank_a,
+                                 const rlx_shared_settings *b, int rank_b)
+{
+    size_t i = 0;
+    FOR_EACH_SETTING(s)
+    {
+        if (s->shared && memcmp(a->values[i], b->values[i], sizeof *a->values) != 0)
+            return RLX_FAIL(
+                rlxMismatch,
+                "%s must be the same on all ranks, but rank %d has %.23s and rank %d has %.23s",
+                s->name, rank_a, a->values[i], rank_b, b->values[i]);
+        i += s->shared;
+    }
+    return rlxSuccess;
+}
+
+int rlx_settings_count(void) { return (int)RLX_COUNT_OF(table); }
+
+rlxResult_t rlx_settings_describe(int index, rlxSettingInfo_t *info, rlx_settings *settings)
+{
+    const setting *s = &table[index];
+    const char *given = getenv(s->name);
+
+    info->name = s->name;
+    info->configField = s->field;
+    info->defaultValue = s->fallback;
+    info->value = given && s->kind == SECRET ? "(set)" : given;
+    info->help = s->help;
+    describe_values(s, info->accepts, sizeof info->accepts);
+    return load(s, settings);
+}

@@ -1,0 +1,53 @@
+/* Every setting, from one table: the environment, rlxConfig_t and the documentation. */
+#ifndef RLX_BASE_SETTINGS_H
+#define RLX_BASE_SETTINGS_H
+
+#include <rlx/info.h>
+#include <stdbool.h>
+
+#define RLX_MAX_RANKS 32768
+#define RLX_MAX_CHANNELS 64
+#define RLX_DEVICE_AUTO (-2)
+#define RLX_SETTING_TEXT 256
+
+typedef struct {
+    int debug; /* an rlx_log_level */
+    int device;
+    int reproducible;
+    int max_ctas;
+    int p2p_disable;
+    int zero_copy;
+    int host_bytes, device_bytes, work_bytes;
+    int rank, nranks; /* -1 if unset */
+    double timeout;
+    char algo[RLX_SETTING_TEXT];
+    char ifname[RLX_SETTING_TEXT];
+    char hostid[RLX_SETTING_TEXT];
+    char comm_id[RLX_SETTING_TEXT];
+    char secret[RLX_SETTING_TEXT];
+} rlx_settings;
+
+/* Reads the environment over the defaults, and sets the log level. */
+rlxResult_t rlx_settings_load(rlx_settings *settings);
+
+/* Overrides settings with the fields that `config`, which may be NULL, has set. */
+rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *config);
+
+/* The settings that shape schedules and links, which all ranks must share. */
+typedef struct {
+    char values[8][24];
+} rlx_shared_settings;
+
+void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *shared);
+rlxResult_t rlx_settings_compare(const rlx_shared_settings *a, int rank_a,
+                                 const rlx_shared_settings *b, int rank_b);
+
+int rlx_settings_count(void);
+
+/* Fills in `info`, then loads that one setting into `settings`. */
+rlxResult_t rlx_settings_describe(int index, rlxSettingInfo_t *info, rlx_settings *settings);
+
+/* Parses a whole number, with spaces around it or none. */
+bool rlx_parse_int(const char *text, int *value);
+
+#endif

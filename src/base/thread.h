@@ -1,0 +1,14 @@
+#ifndef RLX_BASE_THREAD_H
+#define RLX_BASE_THREAD_H
+
+#include <pthread.h>
+#include <rlx/rlx.h>
+
+/* Starts a thread that takes none of the application's signals. `name` has at most 15 letters. */
+rlxResult_t rlx_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
+
+/* Calls `run` on each of `count` items at once, as each may wait for the others, and returns when
+ * all are done. Either all run or none does. */
+rlxResult_t rlx_thread_each(void (*run)(void *item), void *items, size_t count, size_t item_bytes);
+
+#endif

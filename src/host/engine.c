@@ -1,0 +1,248 @@
+#include "host/engine.h"
+
+#include "algos/geometry.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "host/background.h"
+#include "host/work.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdlib.h>
+
+/* Looks before a waiting thread starts to yield: some tens of microseconds. */
+#define SPINS 1000
+
+/* A loan costs a wait for its return, which a smaller chunk does not win back. */
+#define LEAST_LOAN (4 * RLX_KIB)
+
+rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *health,
+                            const rlx_settings *settings)
+{
+    const rlx_node *node = health->node;
+    const rlx_topology topology = {node->nranks, 1, node->crowding, RLX_FABRIC_HOST,
+                                   rlx_geometry_host(node->nranks, settings->host_bytes)};
+
+    engine->driven = &node->board->seats[node->rank].driven;
+    engine->bell = &node->board->seats[node->rank].bell;
+    engine->health = health;
+    engine->spins = node->crowding > 1 ? 0 : SPINS;
+    engine->timeout = settings->timeout;
+    rlx_background_init(&engine->background);
+    rlx_planner_init(&engine->planner, &topology, settings, node->rank);
+    RLX_TRY(
+        rlx_executor_open(&engine->executor, b, node, &topology.geometry, settings->reproducible));
+    if (node->rank == 0 && node->nranks > 1)
+        RLX_INFO("host links: shared memory, %u slots of %u bytes; %d ranks to a core",
+                 topology.geometry.depth, topology.geometry.slot_bytes[RLX_LINK_MAIN],
+                 node->crowding);
+
+    engine->queues = calloc(rlx_queue_count(node->nranks), sizeof *engine->queues);
+    engine->busy = calloc(rlx_queue_count(node->nranks), sizeof(rlx_queue *));
+    return engine->queues && engine->busy ? rlxSuccess : RLX_NO_MEMORY("queues");
+}
+
+void rlx_engine_close(rlx_engine *engine)
+{
+    rlx_background_stop(engine);
+    rlx_executor_close(&engine->executor);
+    rlx_planner_free(&engine->planner);
+    free(engine->queues);
+    free(engine->busy);
+}
+
+/* Sequentially consistent, for wait_for_borrowers(). */
+static bool try_claim(rlx_engine *engine) { return !atomic_exchange(engine->driven, true); }
+static void release(rlx_engine *engine)
+{
+    atomic_store_explicit(engine->driven, false, memory_order_release);
+}
+
+static void claim(rlx_engine *engine)
+{
+    while (!try_claim(engine))
+        sched_yield();
+}
+
+static size_t count_busy(const rlx_engine *engine)
+{
+    return atomic_load_explicit(&engine->nbusy, memory_order_relaxed);
+}
+static void set_busy(rlx_engine *engine, size_t count)
+{
+    atomic_store_explicit(&engine->nbusy, count, memory_order_relaxed);
+}
+
+static void enqueue(rlx_engine *engine, rlx_task *task)
+{
+    rlx_queue *queue = &engine->queues[rlx_task_queue(task)];
+    task->next = NULL;
+    if (queue->head) {
+        queue->tail->next = task;
+    } else {
+        queue->head = task;
+        engine->busy[count_busy(engine)] = queue;
+        set_busy(engine, count_busy(engine) + 1);
+    }
+    queue->tail = task;
+    engine->stalled_since = 0;
+}
+
+static void finish_head(rlx_queue *queue, rlxResult_t result)
+{
+    rlx_task *task = queue->head;
+    queue->head = task->next;
+    rlx_work_task_done(task->work, result);
+}
+
+/* Ranks in this process may be reading buffers that our caller is about to free. The stop word is
+ * set, and a driver reads it after its claim and between turns, so a peer that is seen unclaimed
+ * once will not read them again. Our own claim is not held: the peer may be here too. */
+static void wait_for_borrowers(const rlx_node *node)
+{
+    for (int rank = 0; rank < node->nranks; rank++)
+        while (node->same_process[rank] && atomic_load(&node->board->seats[rank].driven))
+            sched_yield();
+}
+
+static void fail_queued_tasks(rlx_engine *engine)
+{
+    release(engine);
+    wait_for_borrowers(engine->health->node);
+    claim(engine);
+    for (size_t i = 0; i < count_busy(engine); i++)
+        while (engine->busy[i]->head)
+            finish_head(engine->busy[i], rlx_health_explain(engine->health));
+    set_busy(engine, 0);
+}
+
+static rlxResult_t advance_queues(rlx_engine *engine, bool *moved)
+{
+    for (size_t i = 0; i < count_busy(engine);) {
+        rlx_queue *queue = engine->busy[i];
+        while (queue->head) {
+            RLX_TRY(rlx_executor_advance(&engine->executor, queue->head, moved));
+            if (queue->head->unfinished_lanes)
+                break;
+            finish_head(queue, rlxSuccess);
+            *moved = true;
+        }
+        if (queue->head) {
+            i++;
+        } else {
+            set_busy(engine, count_busy(engine) - 1);
+            engine->busy[i] = engine->busy[count_busy(engine)];
+        }
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t watch_the_time(rlx_engine *engine, bool moved)
+{
+    if (moved || !count_busy(engine)) {
+        engine->stalled_since = 0;
+        return rlxSuccess;
+    }
+    const double now = rlx_now();
+    if (engine->stalled_since == 0)
+        engine->stalled_since = now;
+    if (now - engine->stalled_since < engine->timeout)
+        return rlxSuccess;
+    const rlx_task *stuck = engine->queues[0].head ? engine->queues[0].head : engine->busy[0]->head;
+    return rlx_executor_report_timeout(&engine->executor, stuck, engine->timeout);
+}
+
+rlx_poll rlx_engine_poll(rlx_engine *engine)
+{
+    if (!try_claim(engine))
+        return RLX_POLL_TAKEN;
+
+    bool moved = false;
+    rlxResult_t result = count_busy(engine) ? rlx_health_check(engine->health) : rlxSuccess;
+    if (result == rlxSuccess)
+        result = advance_queues(engine, &moved);
+    if (result == rlxSuccess)
+        result = watch_the_time(engine, moved);
+    if (rlx_health_fail(engine->health, result) != rlxSuccess) {
+        fail_queued_tasks(engine);
+        moved = true;
+    }
+    release(engine);
+    if (moved)
+        rlx_bell_ring(engine->bell); /* another thread's work may be what finished */
+    return moved ? RLX_POLL_MOVED : RLX_POLL_IDLE;
+}
+
+/* A task that cannot be planned fails the communicator, and is then reported by the next poll. */
+static void begin(rlx_engine *engine, rlx_task *task)
+{
+    const rlxResult_t result = rlx_task_plan(task, &engine->planner, LEAST_LOAN);
+    if (result == rlxSuccess)
+        rlx_executor_begin(&engine->executor, task);
+    else
+        rlx_health_fail(engine->health, result);
+}
+
+void rlx_engine_post(rlx_engine *engine, rlx_task *task)
+{
+    claim(engine);
+    begin(engine, task);
+    enqueue(engine, task);
+    release(engine);
+}
+
+/* Runs a task that has the engine to itself, for as long as it is worth spinning. */
+static bool sprint(rlx_engine *engine, rlx_task *task)
+{
+    for (unsigned idle = 0; rlx_health_check(engine->health) == rlxSuccess;) {
+        bool moved = false;
+        const rlxResult_t result = rlx_executor_advance(&engine->executor, task, &moved);
+        if (result != rlxSuccess) {
+            rlx_health_fail(engine->health, result);
+            break;
+        }
+        if (!task->unfinished_lanes)
+            return true;
+        if (moved)
+            idle = 0;
+        else if (idle++ >= engine->spins)
+            break;
+        else
+            rlx_cpu_relax();
+    }
+    return false;
+}
+
+rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task)
+{
+    claim(engine);
+    begin(engine, task);
+    if (!count_busy(engine) && sprint(engine, task)) {
+        release(engine);
+        return rlxSuccess;
+    }
+
+    struct rlxWork work;
+    rlx_work_init(&work, 1, &engine, 1);
+    task->work = &work;
+    enqueue(engine, task);
+    release(engine);
+    return rlx_work_drive(&work, INFINITY);
+}
+
+rlx_waiter rlx_engine_waiter(const rlx_engine *engine, bool alone)
+{
+    /* A kernel that stops the node rings no bell, and neither do another engine's peers. */
+    return (rlx_waiter){
+        .bell = engine->bell, .spins = engine->spins, .longest_nap = alone ? 50e-3 : 1e-3};
+}
+
+void rlx_engine_pause(rlx_waiter *waiter, rlx_poll outcome, double deadline)
+{
+    if (outcome == RLX_POLL_MOVED)
+        rlx_waiter_reset(waiter);
+    else if (outcome == RLX_POLL_TAKEN)
+        sched_yield(); /* the driver may leave without having seen what we would sleep through */
+    else
+        rlx_waiter_idle(waiter, deadline);
+}

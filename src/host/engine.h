@@ -1,0 +1,64 @@
+/* A communicator's host side: its queues of tasks, and who runs them.
+ *
+ * One thread at a time drives an engine, and claims it with an atomic flag. That is a caller inside
+ * a call or a wait, or else the background thread, which exists once a work handle has been made.
+ */
+#ifndef RLX_HOST_ENGINE_H
+#define RLX_HOST_ENGINE_H
+
+#include "host/executor.h"
+#include "host/health.h"
+
+typedef struct {
+    rlx_task *head, *tail;
+} rlx_queue;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    pthread_t thread;
+    bool started, closing;
+    atomic_int callers; /* that are driving; the thread leaves the core to them */
+} rlx_background;
+
+typedef struct {
+    atomic_bool *driven;
+    rlx_bell *bell;
+    rlx_health *health;
+    unsigned spins;
+    double timeout;
+    atomic_size_t open_handles; /* unfinished works with a handle that have tasks here */
+    atomic_size_t nbusy;        /* written by the driver alone */
+    rlx_background background;
+
+    /* The driver's. */
+    rlx_executor executor;
+    rlx_queue *queues;
+    rlx_queue **busy; /* those with a task */
+    double stalled_since;
+    rlx_planner planner;
+} rlx_engine;
+
+/* Collective. An engine of all zeros may be closed, and so may one whose opening failed. */
+rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *health,
+                            const rlx_settings *settings);
+void rlx_engine_close(rlx_engine *engine);
+
+/* Runs one task to its end. It makes no allocation or system call if the peers are prompt. */
+rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task);
+
+/* Queues a task, which then is reported to its work exactly once, whatever happens. */
+void rlx_engine_post(rlx_engine *engine, rlx_task *task);
+
+typedef enum { RLX_POLL_IDLE, RLX_POLL_TAKEN, RLX_POLL_MOVED } rlx_poll;
+
+/* Advances every queue once, unless another thread is driving. */
+rlx_poll rlx_engine_poll(rlx_engine *engine);
+
+/* For a thread that waits on this engine's bell. With `alone`, it waits for nothing else. */
+rlx_waiter rlx_engine_waiter(const rlx_engine *engine, bool alone);
+
+/* Does what suits the outcome of a poll: nothing, a yield, or the next stage of waiting. */
+void rlx_engine_pause(rlx_waiter *waiter, rlx_poll outcome, double deadline);
+
+#endif

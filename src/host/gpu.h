@@ -1,0 +1,52 @@
+/* All that the rest of the host layer asks of a GPU. The gpu/ folder provides it, or no_gpu.c in a
+ * build without CUDA. */
+#ifndef RLX_HOST_GPU_H
+#define RLX_HOST_GPU_H
+
+#include "host/task.h"
+
+typedef struct {
+    int ordinal; /* or RLX_DEVICE_NONE */
+    struct CUctx_st *context;
+} rlx_binding;
+
+/* A communicator's device side. */
+typedef struct rlx_gpu_side rlx_gpu_side;
+
+/* With none, `why` gets the reason. */
+int rlx_gpu_count(const char **why);
+rlxResult_t rlx_gpu_describe(int ordinal, rlxDeviceInfo_t *info);
+
+/* `wanted` is an ordinal, RLX_DEVICE_NONE or RLX_DEVICE_AUTO. It looks at the thread's context. */
+rlxResult_t rlx_gpu_bind(int wanted, rlx_binding *binding);
+
+rlxResult_t rlx_gpu_allocate(const rlx_binding *binding, void **ptr, size_t bytes);
+rlxResult_t rlx_gpu_free(const rlx_binding *binding, void *ptr);
+
+/* Refuses memory that only a GPU can reach. */
+rlxResult_t rlx_gpu_check_host_buffer(const char *function, const char *name, uint64_t at);
+
+/* Collective, where every rank has a GPU. It sets `comm->gpu`, which is to be closed even if this
+ * fails. The functions below need it. */
+rlxResult_t rlx_gpu_open(rlxComm_t comm);
+void rlx_gpu_close(rlxComm_t comm);
+
+/* Waits for everything that was queued. */
+rlxResult_t rlx_gpu_drain(rlxComm_t comm);
+
+const rlx_topology *rlx_gpu_topology(rlxComm_t comm);
+
+rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream_t stream);
+
+/* Refuses memory that the GPU cannot reach, makes `*at` the GPU's address for it, and says whether
+ * it is an ordinary allocation, which a peer GPU in this process can read. */
+rlxResult_t rlx_gpu_check_buffer(rlxComm_t comm, const char *function, const char *name,
+                                 uint64_t *at, uint64_t bytes, bool *ordinary);
+
+/* Collective: adds segment `index` to the device heap, on all ranks or on none. */
+rlxResult_t rlx_gpu_grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint64_t *base);
+
+/* Queues those of the tasks that have a stream. */
+rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count);
+
+#endif

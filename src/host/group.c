@@ -1,0 +1,229 @@
+#include "host/group.h"
+
+#include "host/comm.h"
+
+#include <string.h>
+
+#define MAX_CALLS 1000000
+
+/* It lives on the heap, and only while it is open. */
+typedef struct {
+    int depth;
+    RLX_VECTOR(rlx_task) tasks;
+    RLX_VECTOR(rlx_init) inits;
+    rlx_error refusal;
+} group;
+
+static RLX_THREAD_LOCAL group *open_group;
+
+bool rlx_group_is_open(void) { return open_group != NULL; }
+
+bool rlx_group_uses(rlxComm_t comm)
+{
+    for (size_t i = 0; open_group && i < open_group->tasks.count; i++)
+        if (open_group->tasks.at[i].comm == comm)
+            return true;
+    for (size_t i = 0; open_group && i < open_group->inits.count; i++)
+        if (open_group->inits.at[i].parent == comm)
+            return true;
+    return false;
+}
+
+rlxResult_t rlx_group_note(rlxResult_t result)
+{
+    if (result != rlxSuccess && open_group && !rlx_in_callback)
+        rlx_error_keep(&open_group->refusal, result);
+    return result;
+}
+
+static bool is_to_self(const rlx_task *task)
+{
+    return rlx_is_p2p(task->kind) && task->root == task->comm->node.rank;
+}
+
+static rlxResult_t refuse_unmatched(const rlx_task *task)
+{
+    return RLX_FAIL(rlxInvalidUsage,
+                    "rank %d has a %s itself with no matching %s in the same group", task->root,
+                    task->kind == RLX_SEND ? "send to" : "receive from",
+                    task->kind == RLX_SEND ? "receive" : "send");
+}
+
+static rlxResult_t hold(rlx_task *task)
+{
+    if (open_group->tasks.count == MAX_CALLS)
+        return RLX_FAIL(rlxInvalidUsage, "a group takes at most %d calls", MAX_CALLS);
+    if (!RLX_PUSH(open_group->tasks, *task))
+        return RLX_NO_MEMORY("a group");
+    task->blocks = NULL;
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_group_submit(rlx_task *task)
+{
+    rlxResult_t result;
+    if (open_group)
+        result = rlx_group_note(hold(task));
+    else if (is_to_self(task))
+        result = refuse_unmatched(task);
+    else if (task->stream == RLX_STREAM_HOST)
+        result = rlx_engine_run(&task->comm->engine, task);
+    else
+        result = rlx_gpu_run(task, 1);
+    if (task->blocks)
+        free(task->blocks);
+    return result;
+}
+
+rlxResult_t rlx_group_submit_init(rlx_init *init)
+{
+    if (!open_group)
+        return rlx_init_run(init, 1);
+    return rlx_group_note(RLX_PUSH(open_group->inits, *init) ? rlxSuccess
+                                                             : RLX_NO_MEMORY("a group"));
+}
+
+static bool on_host(const rlx_task *task) { return task->stream == RLX_STREAM_HOST; }
+
+/* Sorts by communicator and side, then sends before receives, then posting order. */
+static int compare_own_messages(const void *left, const void *right)
+{
+    const rlx_task *a = *(rlx_task *const *)left, *b = *(rlx_task *const *)right;
+    if (a->comm != b->comm)
+        return (uintptr_t)a->comm < (uintptr_t)b->comm ? -1 : 1;
+    if (on_host(a) != on_host(b))
+        return on_host(a) - on_host(b);
+    if (a->kind != b->kind)
+        return a->kind == RLX_SEND ? -1 : 1;
+    return (a > b) - (a < b);
+}
+
+/* The send becomes the copy. The receive becomes an empty one, which keeps its stream in the
+ * launch. */
+static rlxResult_t pair(rlx_task *send, rlx_task *recv)
+{
+    const uint64_t from = send->op.send, to = recv->op.recv;
+    if (send->total != recv->total || send->op.call != recv->op.call) {
+        rlx_report_mismatch(recv->root, (rlx_signature){recv->total, recv->op.call}, send->root,
+                            (rlx_signature){send->total, send->op.call});
+        return rlxInvalidArgument;
+    }
+    if (from != to && from < to + send->total && to < from + send->total)
+        return RLX_REFUSE("rank %d sends to itself between buffers that partly overlap",
+                          send->root);
+    send->op.recv = to;
+    recv->total = 0;
+    return rlxSuccess;
+}
+
+static rlxResult_t pair_sorted(rlx_task **own, size_t count)
+{
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        size_t sends = 0;
+        for (; end < count && own[end]->comm == own[first]->comm &&
+               on_host(own[end]) == on_host(own[first]);
+             end++)
+            sends += own[end]->kind == RLX_SEND;
+        if (2 * sends != end - first)
+            return refuse_unmatched(2 * sends > end - first ? own[first] : own[end - 1]);
+        for (size_t i = first; i < first + sends; i++)
+            RLX_TRY(pair(own[i], own[i + sends]));
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t pair_own_messages(group *g)
+{
+    RLX_VECTOR(rlx_task *) own = {0};
+    rlxResult_t result = rlxSuccess;
+    for (size_t i = 0; i < g->tasks.count && result == rlxSuccess; i++)
+        if (is_to_self(&g->tasks.at[i]) && !RLX_PUSH(own, &g->tasks.at[i]))
+            result = RLX_NO_MEMORY("a group");
+    if (result == rlxSuccess && own.count) {
+        qsort(own.at, own.count, sizeof(rlx_task *), compare_own_messages);
+        result = pair_sorted(own.at, own.count);
+    }
+    free(own.at);
+    return result;
+}
+
+static rlxResult_t queue_stream_tasks(group *g)
+{
+    size_t kept = 0;
+    while (kept < g->tasks.count && on_host(&g->tasks.at[kept]))
+        kept++;
+    if (kept == g->tasks.count)
+        return rlxSuccess;
+
+    RLX_TRY(rlx_gpu_run(g->tasks.at, g->tasks.count));
+    for (size_t i = kept; i < g->tasks.count; i++) {
+        if (on_host(&g->tasks.at[i]))
+            g->tasks.at[kept++] = g->tasks.at[i];
+        else
+            free(g->tasks.at[i].blocks);
+    }
+    g->tasks.count = kept;
+    return rlxSuccess;
+}
+
+/* Inits come first: they make driver calls that may wait for a kernel that is waiting. */
+static rlxResult_t start(group *g, rlxWork_t *work)
+{
+    rlxResult_t result = rlx_error_raise(&g->refusal);
+    if (result == rlxSuccess)
+        result = pair_own_messages(g);
+    if (result != rlxSuccess)
+        rlx_init_cancel(g->inits.at, g->inits.count, result);
+    if (result == rlxSuccess)
+        result = rlx_init_run(g->inits.at, g->inits.count);
+    if (result == rlxSuccess)
+        result = queue_stream_tasks(g);
+    if (result == rlxSuccess)
+        return rlx_work_start(g->tasks.at, g->tasks.count, work);
+    rlx_tasks_free(g->tasks.at, g->tasks.count);
+    return result;
+}
+
+static rlxResult_t end(const char *function, rlxWork_t *work)
+{
+    group *g = open_group;
+    RLX_TRY(rlx_check_not_in_callback(function));
+    if (!g)
+        return RLX_FAIL(rlxInvalidUsage,
+                        "%s: this thread has no open group; call rlxGroupStart first", function);
+    if (work && g->depth > 1)
+        return RLX_FAIL(
+            rlxInvalidUsage,
+            "%s: only the outermost group gives a work handle; end the %d inside it first",
+            function, g->depth - 1);
+    if (--g->depth > 0)
+        return rlxSuccess;
+
+    open_group = NULL;
+    const rlxResult_t result = start(g, work);
+    free(g->inits.at);
+    free(g);
+    return result;
+}
+
+rlxResult_t rlxGroupStart(void)
+{
+    RLX_TRY(rlx_check_not_in_callback(__func__));
+    if (!open_group) {
+        open_group = malloc(sizeof *open_group);
+        if (!open_group)
+            return RLX_NO_MEMORY("a group");
+        memset(open_group, 0, offsetof(group, refusal.message));
+    }
+    open_group->depth++;
+    return rlxSuccess;
+}
+
+rlxResult_t rlxGroupEnd(void) { return end(__func__, NULL); }
+
+rlxResult_t rlxGroupEndAsync(rlxWork_t *work)
+{
+    RLX_NEED(work);
+    *work = NULL;
+    return end(__func__, work);
+}

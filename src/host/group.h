@@ -1,0 +1,17 @@
+/* Where checked calls go: into this thread's open group, or straight to an executor. */
+#ifndef RLX_HOST_GROUP_H
+#define RLX_HOST_GROUP_H
+
+#include "host/init.h"
+
+/* Takes the task's blocks. */
+rlxResult_t rlx_group_submit(rlx_task *task);
+rlxResult_t rlx_group_submit_init(rlx_init *init);
+
+/* Passes on a call's result. A failure also spoils the open group. */
+rlxResult_t rlx_group_note(rlxResult_t result);
+
+bool rlx_group_is_open(void);
+bool rlx_group_uses(rlxComm_t comm);
+
+#endif

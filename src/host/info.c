@@ -1,0 +1,140 @@
+/* <rlx/info.h>, and the other calls that need no communicator. */
+#include "algos/algorithm.h"
+#include "algos/geometry.h"
+#include "host/comm.h"
+#include "host/fold/fold.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* Declared in <rlx/mpi.h>, which the library cannot include. */
+RLX_API rlxResult_t rlxSetLastError(rlxResult_t result, const char *message);
+
+rlxResult_t rlxSetLastError(rlxResult_t result, const char *message)
+{
+    return RLX_FAIL(result, "%s", message ? message : "");
+}
+
+rlxResult_t rlxGetVersion(int *version)
+{
+    RLX_NEED(version);
+    *version = RLX_VERSION_CODE;
+    return rlxSuccess;
+}
+
+static char build_info[512];
+
+static void describe_build(void)
+{
+    snprintf(build_info, sizeof build_info,
+             "version: %d.%d.%d\ncompiler: %s\nCUDA: %s\nCPU loops: %s\n", RLX_MAJOR, RLX_MINOR,
+             RLX_PATCH, RLX_BUILD_COMPILER, RLX_BUILD_CUDA, rlx_fold_isa());
+}
+
+const char *rlxGetBuildInfo(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, describe_build);
+    return build_info;
+}
+
+/* A later release's structs may be longer, never shorter. */
+#define CHECK_STRUCT(pointer)                                                                      \
+    do {                                                                                           \
+        RLX_NEED(pointer);                                                                         \
+        if ((pointer)->size < sizeof *(pointer))                                                   \
+            return RLX_REFUSE("%s: set %s->size to the struct's size", __func__, #pointer);        \
+    } while (0)
+
+rlxResult_t rlxGetDeviceCount(int *count)
+{
+    const char *why = "";
+    RLX_NEED(count);
+    *count = rlx_gpu_count(&why);
+    return *count ? rlxSuccess : rlx_error_repeat(rlxSuccess, why);
+}
+
+rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info)
+{
+    CHECK_STRUCT(info);
+    return rlx_gpu_describe(device, info);
+}
+
+rlxResult_t rlxGetSettingCount(int *count)
+{
+    RLX_NEED(count);
+    *count = rlx_settings_count();
+    return rlxSuccess;
+}
+
+rlxResult_t rlxGetSettingInfo(int index, rlxSettingInfo_t *info)
+{
+    rlx_settings settings;
+    CHECK_STRUCT(info);
+    if (index < 0 || index >= rlx_settings_count())
+        return RLX_REFUSE("rlxGetSettingInfo: there is no setting number %d", index);
+
+    const rlxResult_t result = rlx_settings_describe(index, info, &settings);
+    if (strcmp(info->name, "RLX_ALGO") != 0)
+        return result;
+    rlx_algorithm_list(info->accepts, sizeof info->accepts);
+    return result != rlxSuccess ? result : rlx_planner_check(&settings);
+}
+
+const char *rlxGetCollectiveName(rlxCollective_t collective)
+{
+    return (unsigned)collective < RLX_COLLECTIVES ? rlx_collective_names[collective] : NULL;
+}
+
+const char *rlxGetAlgorithmName(rlxCollective_t collective, int index)
+{
+    const rlx_algorithm *algorithm =
+        rlxGetCollectiveName(collective) && index >= 0 ? rlx_algorithm_at(collective, index) : NULL;
+    return algorithm ? algorithm->name : NULL;
+}
+
+static rlxResult_t check_query(const char *function, rlxCollective_t collective, rlxMemKind_t kind)
+{
+    if (!rlxGetCollectiveName(collective))
+        return RLX_REFUSE("%s: unknown collective %d", function, (int)collective);
+    if (kind != rlxMemHost && kind != rlxMemDevice)
+        return RLX_REFUSE("%s: %d is neither rlxMemHost nor rlxMemDevice", function, (int)kind);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxCommGetPlan(rlxComm_t comm, rlxCollective_t collective, size_t bytes,
+                           rlxMemKind_t kind, rlxPlan_t *plan)
+{
+    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_TRY(check_query(__func__, collective, kind));
+    CHECK_STRUCT(plan);
+    if (kind == rlxMemDevice)
+        RLX_TRY(rlx_comm_check_gpu(comm, __func__));
+    const rlx_topology *topology =
+        kind == rlxMemDevice ? rlx_gpu_topology(comm) : &comm->engine.planner.topology;
+    rlx_planner_choose(topology, &comm->settings, (rlx_call_kind)collective, bytes, plan);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective, size_t bytes,
+                       rlxMemKind_t kind, rlxPlan_t *plan)
+{
+    rlx_settings settings;
+    RLX_TRY(check_query(__func__, collective, kind));
+    CHECK_STRUCT(plan);
+    if (nodes < 1 || ranksPerNode < 1 || nodes > RLX_MAX_RANKS / ranksPerNode)
+        return RLX_REFUSE("rlxGetPlan: %d nodes of %d ranks is not a job of 1 to %d ranks", nodes,
+                          ranksPerNode, RLX_MAX_RANKS);
+    RLX_TRY(rlx_settings_load(&settings));
+    RLX_TRY(rlx_planner_check(&settings));
+
+    rlx_topology topology = {nodes * ranksPerNode, nodes, 1, RLX_FABRIC_HOST,
+                             rlx_geometry_host(ranksPerNode, settings.host_bytes)};
+    if (kind == rlxMemDevice) {
+        topology.fabric = settings.p2p_disable ? RLX_FABRIC_GPU_PINNED : RLX_FABRIC_GPU_PEER;
+        topology.geometry =
+            rlx_geometry_device(ranksPerNode, settings.device_bytes, settings.max_ctas);
+    }
+    rlx_planner_choose(&topology, &settings, (rlx_call_kind)collective, bytes, plan);
+    return rlxSuccess;
+}

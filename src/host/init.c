@@ -1,0 +1,216 @@
+#include "host/init.h"
+
+#include "base/log.h"
+#include "base/thread.h"
+#include "host/comm.h"
+#include "host/group.h"
+#include "host/launcher.h"
+
+#include <string.h>
+
+static rlxResult_t run_one(rlx_init *init)
+{
+    rlx_bootstrap b = {0};
+    rlxResult_t result;
+    if (init->parent) {
+        result = rlx_bootstrap_split(&b, &init->parent->bootstrap, init->color, init->key,
+                                     &init->settings, rlx_error_raise(&init->error));
+        result = rlx_comm_after_exchange(init->parent, result);
+    } else {
+        result = rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks, &init->settings,
+                                    init->patient);
+    }
+    if (result == rlxSuccess && b.nranks)
+        return rlx_comm_create(&b, &init->settings, &init->binding, init->out);
+    rlx_bootstrap_close(&b);
+    return result;
+}
+
+static void run_chain(void *first)
+{
+    if (((rlx_init *)first)->follows)
+        return;
+    for (rlx_init *init = first; init; init = init->then)
+        rlx_error_keep(&init->error, run_one(init));
+}
+
+/* Splits of one parent share its sockets, so they run one after the other. */
+static void chain_splits(rlx_init *inits, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        for (size_t j = i + 1; inits[i].parent && !inits[i].then && j < count; j++) {
+            if (inits[j].parent == inits[i].parent) {
+                inits[i].then = &inits[j];
+                inits[j].follows = true;
+            }
+        }
+    }
+}
+
+rlxResult_t rlx_init_run(rlx_init *inits, size_t count)
+{
+    chain_splits(inits, count);
+    RLX_TRY(rlx_thread_each(run_chain, inits, count, sizeof *inits));
+
+    /* A rank's own failure says more than the others' news of it. */
+    const rlx_error *worst = NULL;
+    for (size_t i = 0; i < count; i++)
+        if (inits[i].error.result != rlxSuccess && (!worst || worst->result == rlxRemoteError))
+            worst = &inits[i].error;
+    for (size_t i = 0; worst && i < count; i++) {
+        if (inits[i].out && *inits[i].out) {
+            rlxCommDestroy(*inits[i].out);
+            *inits[i].out = NULL;
+        }
+    }
+    return worst ? rlx_error_raise(worst) : rlxSuccess;
+}
+
+void rlx_init_cancel(const rlx_init *inits, size_t count, rlxResult_t result)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!inits[i].parent)
+            rlx_bootstrap_excuse(&inits[i].ticket, inits[i].rank, result);
+}
+
+/* Applies `config` to settings that have been loaded or inherited. */
+static rlxResult_t prepare(rlx_init *init, const char *function, const rlxConfig_t *config)
+{
+    if (!init->out)
+        return RLX_REFUSE("%s: the pointer for the new communicator is NULL", function);
+    *init->out = NULL;
+    RLX_TRY(rlx_settings_configure(&init->settings, config));
+    RLX_TRY(rlx_planner_check(&init->settings));
+    if (init->parent && (!config || config->device == RLX_CONFIG_UNDEF_INT)) {
+        init->binding = init->parent->binding;
+        return rlxSuccess;
+    }
+    return rlx_gpu_bind(init->settings.device, &init->binding);
+}
+
+static rlxResult_t prepare_join(rlx_init *init, const char *function, const rlxConfig_t *config)
+{
+    RLX_TRY(rlx_check_not_in_callback(function));
+    if (init->nranks < 1 || init->nranks > RLX_MAX_NODE_RANKS)
+        return RLX_REFUSE("%s: nranks is %d, but a communicator has 1 to %d ranks", function,
+                          init->nranks, RLX_MAX_NODE_RANKS);
+    if (init->rank < 0 || init->rank >= init->nranks)
+        return RLX_REFUSE("%s: rank %d is out of range for %d ranks", function, init->rank,
+                          init->nranks);
+    RLX_TRY(rlx_settings_load(&init->settings));
+    return prepare(init, function, config);
+}
+
+rlxResult_t rlxGetUniqueId(rlxUniqueId *id)
+{
+    rlx_settings settings;
+    rlx_ticket ticket;
+    RLX_NEED(id);
+    RLX_TRY(rlx_settings_load(&settings));
+    RLX_TRY(rlx_ticket_issue(&settings, &ticket));
+    rlx_ticket_encode(&ticket, id);
+    return rlxSuccess;
+}
+
+static rlxResult_t init_rank(const char *function, rlxComm_t *comm, int nranks,
+                             const rlxUniqueId *id, int rank, const rlxConfig_t *config)
+{
+    rlx_init init = {.out = comm, .rank = rank, .nranks = nranks};
+    if (comm)
+        *comm = NULL;
+    RLX_TRY(rlx_group_note(rlx_ticket_decode(id, &init.ticket)));
+    const rlxResult_t result = prepare_join(&init, function, config);
+    if (result == rlxSuccess)
+        return rlx_group_submit_init(&init);
+    rlx_init_cancel(&init, 1, result);
+    return rlx_group_note(result);
+}
+
+rlxResult_t rlxCommInitRank(rlxComm_t *comm, int nranks, rlxUniqueId id, int rank)
+{
+    return init_rank(__func__, comm, nranks, &id, rank, NULL);
+}
+
+rlxResult_t rlxCommInitRankConfig(rlxComm_t *comm, int nranks, rlxUniqueId id, int rank,
+                                  const rlxConfig_t *config)
+{
+    return init_rank(__func__, comm, nranks, &id, rank, config);
+}
+
+static rlxResult_t prepare_all(rlx_init *inits, rlxComm_t *comms, int nranks, const int *devices)
+{
+    rlx_settings settings;
+    const char *why;
+    RLX_TRY(rlx_settings_load(&settings));
+    const bool use_gpus = !devices && settings.device != RLX_DEVICE_NONE && rlx_gpu_count(&why) > 0;
+
+    for (int rank = 0; rank < nranks; rank++) {
+        rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+        config.device = devices ? devices[rank] : use_gpus ? rank : RLX_DEVICE_NONE;
+        inits[rank] = (rlx_init){.out = &comms[rank], .rank = rank, .nranks = nranks};
+        RLX_TRY(prepare_join(&inits[rank], "rlxCommInitAll", &config));
+    }
+    RLX_TRY(rlx_ticket_issue(&settings, &inits[0].ticket));
+    for (int rank = 1; rank < nranks; rank++)
+        inits[rank].ticket = inits[0].ticket;
+    return rlxSuccess;
+}
+
+rlxResult_t rlxCommInitAll(rlxComm_t *comms, int nranks, const int *devices)
+{
+    RLX_NEED(comms);
+    if (nranks < 1 || nranks > RLX_MAX_NODE_RANKS)
+        return RLX_REFUSE("rlxCommInitAll: nranks is %d, but a communicator has 1 to %d ranks",
+                          nranks, RLX_MAX_NODE_RANKS);
+    memset(comms, 0, nranks * sizeof(rlxComm_t));
+    rlx_init *inits = calloc(nranks, sizeof *inits);
+    if (!inits)
+        return RLX_NO_MEMORY("the ranks");
+
+    /* It waits for no rank but its own, so it need not wait for an open group either. */
+    rlxResult_t result = prepare_all(inits, comms, nranks, devices);
+    if (result == rlxSuccess)
+        result = rlx_init_run(inits, nranks);
+    free(inits);
+    return result;
+}
+
+static rlxResult_t prepare_from_environment(rlx_init *init, const rlxConfig_t *config)
+{
+    RLX_TRY(rlx_settings_load(&init->settings));
+    RLX_TRY(rlx_launcher_place(&init->settings, &init->rank, &init->nranks));
+    RLX_TRY(prepare_join(init, "rlxCommInitEnv", config));
+    if (init->nranks == 1)
+        return rlx_ticket_issue(&init->settings, &init->ticket);
+    RLX_TRY(rlx_launcher_ticket(&init->settings, &init->ticket));
+    return init->rank == 0 ? rlx_root_start(&init->ticket, rlx_node_key(&init->settings))
+                           : rlxSuccess;
+}
+
+rlxResult_t rlxCommInitEnv(rlxComm_t *comm, const rlxConfig_t *config)
+{
+    rlx_init init = {.out = comm, .patient = true};
+    if (comm)
+        *comm = NULL;
+    RLX_TRY(rlx_group_note(prepare_from_environment(&init, config)));
+    return rlx_group_submit_init(&init);
+}
+
+rlxResult_t rlxCommSplit(rlxComm_t comm, int color, int key, rlxComm_t *newcomm,
+                         const rlxConfig_t *config)
+{
+    if (newcomm)
+        *newcomm = NULL;
+    RLX_TRY(rlx_group_note(rlx_comm_check_usable(comm, __func__)));
+
+    rlx_init init = {
+        .out = newcomm, .settings = comm->settings, .parent = comm, .color = color, .key = key};
+    if (color < 0 && color != RLX_SPLIT_NOCOLOR)
+        rlx_error_keep(
+            &init.error,
+            RLX_REFUSE("rlxCommSplit: color is %d, but takes 0 or more, or RLX_SPLIT_NOCOLOR",
+                       color));
+    else
+        rlx_error_keep(&init.error, prepare(&init, __func__, config));
+    return rlx_group_submit_init(&init);
+}

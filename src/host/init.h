@@ -1,0 +1,31 @@
+/* A call that makes a communicator, checked and ready to run: now, or when its group ends. */
+#ifndef RLX_HOST_INIT_H
+#define RLX_HOST_INIT_H
+
+#include "host/gpu.h"
+#include "transport/root.h"
+
+typedef struct rlx_init {
+    rlxComm_t *out;
+    rlx_settings settings;
+    rlx_binding binding;
+
+    rlxComm_t parent; /* of a split */
+    int color, key;
+
+    rlx_ticket ticket; /* otherwise */
+    int rank, nranks;
+    bool patient;
+
+    rlx_error error;       /* a split that was refused still runs, to tell the other ranks */
+    struct rlx_init *then; /* the next split of the same parent */
+    bool follows;
+} rlx_init;
+
+/* Runs them side by side. If one fails, every `*out` is left NULL. */
+rlxResult_t rlx_init_run(rlx_init *inits, size_t count);
+
+/* For those that will not run, because of this thread's last error. */
+void rlx_init_cancel(const rlx_init *inits, size_t count, rlxResult_t result);
+
+#endif

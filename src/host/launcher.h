@@ -1,0 +1,12 @@
+/* What mpirun, torchrun and Slurm put in a process's environment. */
+#ifndef RLX_HOST_LAUNCHER_H
+#define RLX_HOST_LAUNCHER_H
+
+#include "transport/root.h"
+
+rlxResult_t rlx_launcher_place(const rlx_settings *settings, int *rank, int *nranks);
+
+/* The address and secret that all the job's ranks work out alike. */
+rlxResult_t rlx_launcher_ticket(const rlx_settings *settings, rlx_ticket *ticket);
+
+#endif

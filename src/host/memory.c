@@ -1,0 +1,193 @@
+#include "host/memory.h"
+
+#include "host/comm.h"
+#include "host/group.h"
+
+#include <unistd.h>
+
+void rlx_memory_init(rlx_memory *memory) { pthread_mutex_init(&memory->lock, NULL); }
+
+void rlx_memory_close(rlx_memory *memory)
+{
+    for (size_t i = 0; i < RLX_MAX_SEGMENTS; i++) {
+        rlx_segment_release(memory->host_segments[i]);
+        free(memory->host_distances[i]);
+    }
+    free(memory->heaps[rlxMemHost].allocations.at);
+    free(memory->heaps[rlxMemDevice].allocations.at);
+    while (memory->registrations) {
+        rlx_registration *first = memory->registrations;
+        memory->registrations = first->next;
+        free(first);
+    }
+}
+
+/* One segment holds all ranks' parts, one after the other. */
+static rlxResult_t grow_on_host(rlxComm_t comm, size_t index, uint64_t bytes, uint64_t *base)
+{
+    const uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    if (bytes > installed / comm->node.nranks)
+        return RLX_FAIL(
+            rlxSystemError,
+            "rlxSymAlloc: %llu bytes for each of %d ranks is more memory than this node has",
+            (unsigned long long)bytes, comm->node.nranks);
+
+    rlx_segment *segment;
+    uint64_t *distances;
+    RLX_TRY(rlx_segment_share(&comm->bootstrap, "rlx-heap", bytes * comm->node.nranks, &segment));
+    const uint64_t mapped_at = (uint64_t)segment->base;
+    const rlxResult_t result =
+        rlx_bootstrap_allgather(&comm->bootstrap, &mapped_at, sizeof mapped_at, &distances);
+    if (result != rlxSuccess) {
+        rlx_segment_release(segment);
+        return result;
+    }
+    for (int rank = 0; rank < comm->node.nranks; rank++)
+        distances[rank] = mapped_at - distances[rank];
+
+    comm->memory.host_segments[index] = segment;
+    comm->memory.host_distances[index] = distances;
+    atomic_store(&comm->engine.executor.links.distances[RLX_REGION_HEAP + index], distances);
+    *base = mapped_at + comm->node.rank * bytes;
+    /* No rank lends from it before all can find it. */
+    return rlx_bootstrap_agree(&comm->bootstrap, "growing the heap", rlxSuccess);
+}
+
+static rlxResult_t grow(rlxComm_t comm, rlxMemKind_t kind, size_t index, uint64_t bytes)
+{
+    uint64_t base = 0;
+    if (index == RLX_MAX_SEGMENTS)
+        return RLX_FAIL(rlxSystemError,
+                        "rlxSymAlloc: the heap has grown %d times, which is the limit",
+                        RLX_MAX_SEGMENTS);
+    RLX_TRY(kind == rlxMemHost ? grow_on_host(comm, index, bytes, &base)
+                               : rlx_gpu_grow_heap(comm, index, bytes, &base));
+    rlx_heap_add_segment(&comm->memory.heaps[kind], base, bytes);
+    return rlxSuccess;
+}
+
+static rlxResult_t check_request(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm)
+{
+    if (!ptr)
+        return RLX_REFUSE("rlxSymAlloc: ptr is NULL");
+    if (kind != rlxMemHost && kind != rlxMemDevice)
+        return RLX_REFUSE("rlxSymAlloc: %d is neither rlxMemHost nor rlxMemDevice", (int)kind);
+    if (bytes > RLX_MAX_BYTES)
+        return RLX_REFUSE("rlxSymAlloc: %zu bytes is over the limit of 1 TiB", bytes);
+    if (kind == rlxMemDevice)
+        RLX_TRY(rlx_comm_check_gpu(comm, "rlxSymAlloc"));
+    return RLX_RESERVE(comm->memory.heaps[kind].allocations, 1)
+               ? rlxSuccess
+               : RLX_NO_MEMORY("the heap's records");
+}
+
+typedef struct {
+    uint64_t bytes, kind;
+    rlx_allocation place;
+} request;
+
+static rlxResult_t compare_requests(const request *all, int nranks)
+{
+    static const char *const kinds[] = {"host", "device"};
+    for (int rank = 1; rank < nranks; rank++) {
+        const request *r = &all[rank];
+        if (r->bytes != all->bytes || r->kind != all->kind)
+            return RLX_REFUSE("rlxSymAlloc: rank 0 asks for %llu bytes of %s memory, but rank %d "
+                              "for %llu bytes of %s memory",
+                              (unsigned long long)all->bytes, kinds[all->kind & 1], rank,
+                              (unsigned long long)r->bytes, kinds[r->kind & 1]);
+        if (r->place.segment != all->place.segment || r->place.offset != all->place.offset)
+            return RLX_FAIL(rlxInvalidUsage,
+                            "rlxSymAlloc: rank 0 and rank %d have not freed the same allocations",
+                            rank);
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t allocate(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm)
+{
+    RLX_TRY(rlx_bootstrap_agree(&comm->bootstrap, "rlxSymAlloc",
+                                check_request(ptr, bytes, kind, comm)));
+
+    rlx_heap *heap = &comm->memory.heaps[kind];
+    request mine = {.bytes = bytes, .kind = kind}, *all;
+    const uint64_t growth = rlx_heap_find(heap, rlx_max(bytes, 1), &mine.place);
+    RLX_TRY(rlx_bootstrap_allgather(&comm->bootstrap, &mine, sizeof mine, &all));
+    const rlxResult_t result = compare_requests(all, comm->node.nranks);
+    free(all);
+    RLX_TRY(result);
+
+    if (growth)
+        RLX_TRY(grow(comm, kind, mine.place.segment, growth));
+    *ptr = rlx_heap_take(heap, mine.place);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxSymAlloc(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm)
+{
+    if (ptr)
+        *ptr = NULL;
+    RLX_TRY(rlx_comm_check_usable(comm, __func__));
+    if (rlx_group_is_open())
+        return RLX_FAIL(
+            rlxInvalidUsage,
+            "rlxSymAlloc waits for the other ranks, so it cannot be called inside a group");
+    return rlx_comm_after_exchange(comm, allocate(ptr, bytes, kind, comm));
+}
+
+rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm)
+{
+    RLX_TRY(rlx_comm_check(comm, __func__));
+    if (!ptr || rlx_heap_give_back(&comm->memory.heaps[rlxMemHost], ptr) ||
+        rlx_heap_give_back(&comm->memory.heaps[rlxMemDevice], ptr))
+        return rlxSuccess;
+    return RLX_REFUSE(
+        "rlxSymFree: %p did not come from rlxSymAlloc on this communicator, or has been freed",
+        ptr);
+}
+
+rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **handle)
+{
+    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_NEED(handle);
+    RLX_NEED(buffer);
+    if (bytes > RLX_MAX_BYTES)
+        return RLX_REFUSE("rlxCommRegister: %zu bytes is over the limit of 1 TiB", bytes);
+
+    rlx_registration *r = malloc(sizeof *r);
+    if (!r)
+        return RLX_NO_MEMORY("a registration");
+    pthread_mutex_lock(&comm->memory.lock);
+    *r = (rlx_registration){(uint64_t)buffer, bytes, comm->memory.registrations};
+    *handle = comm->memory.registrations = r;
+    pthread_mutex_unlock(&comm->memory.lock);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxCommDeregister(rlxComm_t comm, void *handle)
+{
+    RLX_TRY(rlx_comm_check(comm, __func__));
+    pthread_mutex_lock(&comm->memory.lock);
+    rlx_registration **link = &comm->memory.registrations;
+    while (*link && *link != handle)
+        link = &(*link)->next;
+    rlx_registration *found = *link;
+    if (found)
+        *link = found->next;
+    pthread_mutex_unlock(&comm->memory.lock);
+
+    if (handle && !found)
+        return RLX_REFUSE("rlxCommDeregister: the handle is not registered with this communicator");
+    free(found);
+    return rlxSuccess;
+}
+
+bool rlx_memory_is_registered(rlx_memory *memory, uint64_t at, uint64_t bytes)
+{
+    pthread_mutex_lock(&memory->lock);
+    const rlx_registration *r = memory->registrations;
+    while (r && !(at >= r->at && at + bytes <= r->at + r->bytes))
+        r = r->next;
+    pthread_mutex_unlock(&memory->lock);
+    return r != NULL;
+}

@@ -1,0 +1,57 @@
+/* A build without CUDA. Nothing binds to a GPU, so only the first three functions are reached. */
+#include "base/error.h"
+#include "host/gpu.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+/* NOLINTBEGIN(misc-unused-parameters) */
+
+static const char reason[] = "this rlx was built without the CUDA toolkit";
+
+static rlxResult_t unsupported(void) { return RLX_FAIL(rlxUnsupported, "%s", reason); }
+
+int rlx_gpu_count(const char **why)
+{
+    *why = reason;
+    return 0;
+}
+
+rlxResult_t rlx_gpu_describe(int ordinal, rlxDeviceInfo_t *info)
+{
+    return RLX_REFUSE("there is no GPU %d: %s", ordinal, reason);
+}
+
+rlxResult_t rlx_gpu_bind(int wanted, rlx_binding *binding)
+{
+    *binding = (rlx_binding){.ordinal = RLX_DEVICE_NONE};
+    return wanted < 0 ? rlxSuccess : rlx_gpu_describe(wanted, NULL);
+}
+
+rlxResult_t rlx_gpu_allocate(const rlx_binding *binding, void **ptr, size_t bytes)
+{
+    return unsupported();
+}
+rlxResult_t rlx_gpu_free(const rlx_binding *binding, void *ptr) { return unsupported(); }
+rlxResult_t rlx_gpu_check_host_buffer(const char *function, const char *name, uint64_t at)
+{
+    return unsupported();
+}
+rlxResult_t rlx_gpu_open(rlxComm_t comm) { return unsupported(); }
+void rlx_gpu_close(rlxComm_t comm) {}
+rlxResult_t rlx_gpu_drain(rlxComm_t comm) { return unsupported(); }
+const rlx_topology *rlx_gpu_topology(rlxComm_t comm) { return NULL; }
+rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream_t stream)
+{
+    return unsupported();
+}
+rlxResult_t rlx_gpu_check_buffer(rlxComm_t comm, const char *function, const char *name,
+                                 uint64_t *at, uint64_t bytes, bool *ordinary)
+{
+    return unsupported();
+}
+rlxResult_t rlx_gpu_grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint64_t *base)
+{
+    return unsupported();
+}
+rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count) { return unsupported(); }
+
+/* NOLINTEND(misc-unused-parameters) */

@@ -1,0 +1,38 @@
+/* A communication call's arguments, and their way to becoming a task. */
+#ifndef RLX_HOST_REQUEST_H
+#define RLX_HOST_REQUEST_H
+
+#include "host/task.h"
+
+typedef struct {
+    const void *at;
+    size_t count;                  /* of the message, or of one block */
+    const size_t *counts, *displs; /* instead, for a buffer of blocks that vary */
+} rlx_buffer;
+
+typedef struct {
+    rlx_call_kind kind;
+    rlx_buffer send, recv;
+    rlxDataType_t type;
+    rlxRedOp_t op;
+    int root; /* or the peer */
+    rlxComm_t comm;
+    rlxStream_t stream;
+} rlx_request;
+
+/* Validates the request, then runs it or adds it to the open group. */
+rlxResult_t rlx_request_submit(const rlx_request *request);
+
+/* The bytes from a buffer's start to the end of what the call touches. */
+typedef struct {
+    uint64_t send, recv;
+} rlx_reach;
+
+/* For a call whose blocks vary: sets the task's blocks, total and `in_place`. `sends` and
+ * `receives` say which buffers this rank uses. */
+rlxResult_t rlx_request_lay_out_blocks(const rlx_request *request, bool sends, bool receives,
+                                       rlx_task *task, rlx_reach *reach);
+
+rlxResult_t rlx_refuse_count(const rlx_request *request, size_t count);
+
+#endif

@@ -1,0 +1,26 @@
+#include "host/task.h"
+
+#include "algos/cut.h"
+#include "base/error.h"
+
+rlxResult_t rlx_task_plan(rlx_task *task, rlx_planner *planner, uint64_t least_loan)
+{
+    const rlx_plan *plan;
+    rlx_operation *op = &task->op;
+    RLX_TRY(rlx_planner_get(planner, task->kind, task->root, task->total, &plan));
+    task->schedule = plan->schedule;
+    op->cut = plan->cut;
+
+    if (task->blocks) {
+        uint64_t largest = 0;
+        for (int i = 0; i < planner->topology.nranks; i++)
+            largest =
+                rlx_max(largest, rlx_max(task->blocks[i].send_bytes, task->blocks[i].recv_bytes));
+        op->cut = rlx_cut_make(task->kind, plan->schedule, &planner->topology.geometry, task->total,
+                               largest);
+    }
+    if (op->cut.stride >= least_loan)
+        rlx_cut_allow_loans(&op->cut, plan->schedule, op->send_region, op->recv_region,
+                            task->in_place);
+    return rlxSuccess;
+}

@@ -1,0 +1,38 @@
+/* A call that has passed validation, on its way to an executor. */
+#ifndef RLX_HOST_TASK_H
+#define RLX_HOST_TASK_H
+
+#include "algos/planner.h"
+
+typedef struct rlx_task {
+    rlxComm_t comm;
+    rlxStream_t stream; /* RLX_STREAM_HOST for the CPU */
+    rlx_call_kind kind;
+    int root;          /* or the peer of a send or receive */
+    uint64_t total;    /* bytes in the whole message, as the planner takes them */
+    rlx_block *blocks; /* owned; one for each rank where they vary, or else NULL */
+    bool in_place;
+    rlx_operation op;
+
+    const rlx_schedule *schedule; /* set, with op.cut, by rlx_task_plan() */
+
+    /* The CPU executor's. */
+    rlx_cursor cursors[RLX_MAX_LANES];
+    unsigned unfinished_lanes; /* a bit for each */
+    uint32_t number;
+    int awaited; /* the rank that last held it up */
+    struct rlxWork *work;
+    struct rlx_task *next;
+} rlx_task;
+
+/* Chunks under `least_loan` bytes are copied even where they could be lent. */
+rlxResult_t rlx_task_plan(rlx_task *task, rlx_planner *planner, uint64_t least_loan);
+
+/* Tasks run in order within a queue, and queues run side by side. Collectives are in queue 0. */
+static inline size_t rlx_queue_count(int nranks) { return 1 + 2 * (size_t)nranks; }
+static inline size_t rlx_task_queue(const rlx_task *task)
+{
+    return rlx_is_p2p(task->kind) ? 1 + 2 * (size_t)task->root + (task->kind == RLX_RECV) : 0;
+}
+
+#endif

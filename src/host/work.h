@@ -1,0 +1,48 @@
+/* A work: the host tasks that were started together, and what happens when the last is done. */
+#ifndef RLX_HOST_WORK_H
+#define RLX_HOST_WORK_H
+
+#include "host/engine.h"
+
+struct rlxWork {
+    atomic_size_t pending; /* tasks */
+    atomic_bool finished;
+    rlx_engine **engines;
+    size_t nengines;
+    pthread_mutex_t lock; /* for the rest */
+    rlx_error error;
+
+    /* Only behind a handle, where the work owns its tasks and its list of engines. */
+    rlx_task *tasks;
+    size_t ntasks;
+    atomic_int references; /* the handle, and the tasks together; 0 without a handle */
+    bool callback_due;
+    rlxWorkCallback_t callback;
+    void *callback_arg;
+};
+
+/* For a work that lives on its caller's stack. */
+void rlx_work_init(struct rlxWork *work, size_t ntasks, rlx_engine **engines, size_t nengines);
+
+/* Called by the driver. On a failure, the thread's last error describes it. */
+void rlx_work_task_done(struct rlxWork *work, rlxResult_t result);
+
+/* Drives the work's engines until it has finished, or returns rlxInProgress at the deadline. */
+rlxResult_t rlx_work_drive(struct rlxWork *work, double deadline);
+
+/* Starts host tasks, and takes the array, which came from malloc. Without `handle` it waits. */
+rlxResult_t rlx_work_start(rlx_task *tasks, size_t count, rlxWork_t *handle);
+
+void rlx_tasks_free(rlx_task *tasks, size_t count);
+
+/* Callbacks run with an engine claimed, so a call from one could wait for ever. */
+extern RLX_THREAD_LOCAL bool rlx_in_callback;
+
+static inline rlxResult_t rlx_check_not_in_callback(const char *function)
+{
+    return rlx_in_callback
+               ? RLX_FAIL(rlxInvalidUsage, "%s cannot be called from a work's callback", function)
+               : rlxSuccess;
+}
+
+#endif

@@ -1,0 +1,170 @@
+#include "transport/address.h"
+
+#include "base/error.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+uint64_t rlx_node_key(const rlx_settings *settings)
+{
+    char boot[64] = "";
+    const int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || read(fd, boot, sizeof boot) <= 0)
+        gethostname(boot, sizeof boot);
+    if (fd >= 0)
+        close(fd);
+
+    struct stat network = {0};
+    stat("/proc/thread-self/ns/net", &network);
+    const uint64_t key = rlx_mix_bytes(network.st_ino, boot, sizeof boot);
+    return rlx_mix_bytes(key, settings->hostid, strlen(settings->hostid)) | 1;
+}
+
+uint64_t rlx_process_token(void)
+{
+    /* The kernel's random bytes tell programs apart, and the process ID tells forks apart. Half of
+     * the bytes guard the stack, and the rest is folded so that it cannot be recovered. */
+    const char *random = (const char *)getauxval(AT_RANDOM);
+    return rlx_mix(rlx_mix_bytes(0, random + 8, 8) >> 24, getpid());
+}
+
+rlxResult_t rlx_random(void *out, size_t bytes)
+{
+    if (getentropy(out, bytes) != 0)
+        return RLX_FAIL_ERRNO(errno, "cannot get random bytes");
+    return rlxSuccess;
+}
+
+static bool is_selected(const char *name, const char *list)
+{
+    const bool exclude = *list == '^';
+    list += exclude;
+    const bool exact = *list == '=';
+    list += exact;
+    for (list += strspn(list, ", "); *list; list += strspn(list, ", ")) {
+        const size_t length = strcspn(list, ", ");
+        if (strncasecmp(name, list, length) == 0 && !(exact && name[length]))
+            return !exclude;
+        list += length;
+    }
+    return exclude;
+}
+
+static bool is_usable(const struct ifaddrs *i, int family)
+{
+    if (!i->ifa_addr || i->ifa_addr->sa_family != family || !(i->ifa_flags & IFF_UP))
+        return false;
+    return family == AF_INET ||
+           !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)i->ifa_addr)->sin6_addr);
+}
+
+static int collect(const struct ifaddrs *all, const char *list, rlx_address *address)
+{
+    static const int families[] = {AF_INET, AF_INET6};
+    int count = 0;
+    for (size_t f = 0; f < RLX_COUNT_OF(families); f++)
+        for (const struct ifaddrs *i = all; i && count < RLX_MAX_ENDPOINTS; i = i->ifa_next)
+            if (is_usable(i, families[f]) && is_selected(i->ifa_name, list))
+                address->endpoints[count++] = rlx_endpoint_from_sockaddr(i->ifa_addr);
+    return count;
+}
+
+rlxResult_t rlx_address_choose(const rlx_settings *settings, rlx_address *address)
+{
+    struct ifaddrs *all;
+    *address = (rlx_address){0};
+    if (getifaddrs(&all) != 0)
+        return RLX_FAIL_ERRNO(errno, "cannot list the network interfaces");
+
+    /* With no interface at all, ranks on one node still reach each other. */
+    const char *list = settings->ifname;
+    const int count = collect(all, *list ? list : "^lo,docker,virbr", address);
+    if (!count && !*list)
+        collect(all, "=lo", address);
+    freeifaddrs(all);
+    if (!count && *list)
+        return RLX_REFUSE("RLX_SOCKET_IFNAME is \"%.64s\", which matches no interface that is up "
+                          "and has an address",
+                          list);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_address_resolve(const char *host, int port, rlx_address *address)
+{
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM};
+    struct addrinfo *found;
+    const int status = getaddrinfo(host, NULL, &hints, &found);
+    if (status != 0)
+        return RLX_REFUSE("cannot resolve the host \"%.64s\": %s", host, gai_strerror(status));
+
+    int count = 0;
+    *address = (rlx_address){0};
+    for (const struct addrinfo *i = found; i && count < RLX_MAX_ENDPOINTS; i = i->ai_next) {
+        rlx_endpoint endpoint = rlx_endpoint_from_sockaddr(i->ai_addr);
+        endpoint.port = port;
+        if (count == 0 || memcmp(&endpoint, &address->endpoints[count - 1], sizeof endpoint) != 0)
+            address->endpoints[count++] = endpoint;
+    }
+    freeaddrinfo(found);
+    return rlxSuccess;
+}
+
+rlx_sockaddr rlx_endpoint_to_sockaddr(const rlx_endpoint *endpoint)
+{
+    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = htons(endpoint->port)};
+    struct sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_port = htons(endpoint->port)};
+    const bool is_v4 = endpoint->family == AF_INET;
+    rlx_sockaddr out = {.bytes = is_v4 ? sizeof v4 : sizeof v6};
+
+    memcpy(&v4.sin_addr, endpoint->host, sizeof v4.sin_addr);
+    memcpy(&v6.sin6_addr, endpoint->host, sizeof v6.sin6_addr);
+    memcpy(&out.storage, is_v4 ? (void *)&v4 : (void *)&v6, out.bytes);
+    return out;
+}
+
+rlx_endpoint rlx_endpoint_from_sockaddr(const struct sockaddr *address)
+{
+    rlx_endpoint endpoint = {.family = address->sa_family};
+    if (address->sa_family == AF_INET) {
+        const struct sockaddr_in *v4 = (const struct sockaddr_in *)address;
+        endpoint.port = ntohs(v4->sin_port);
+        memcpy(endpoint.host, &v4->sin_addr, sizeof v4->sin_addr);
+    } else {
+        const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)address;
+        endpoint.port = ntohs(v6->sin6_port);
+        memcpy(endpoint.host, &v6->sin6_addr, sizeof v6->sin6_addr);
+    }
+    return endpoint;
+}
+
+/* An abstract name, so that nothing is left in any file system. */
+rlx_sockaddr rlx_local_sockaddr(uint64_t name)
+{
+    struct sockaddr_un local = {.sun_family = AF_UNIX};
+    const int length = snprintf(local.sun_path + 1, sizeof local.sun_path - 1, "rlx-%016llx",
+                                (unsigned long long)name);
+    rlx_sockaddr out = {.bytes = offsetof(struct sockaddr_un, sun_path) + 1 + length};
+    memcpy(&out.storage, &local, sizeof local);
+    return out;
+}
+
+rlx_endpoint_name rlx_endpoint_describe(const rlx_endpoint *endpoint)
+{
+    char host[INET6_ADDRSTRLEN] = "?";
+    rlx_endpoint_name name;
+    inet_ntop(endpoint->family, endpoint->host, host, sizeof host);
+    snprintf(name.text, sizeof name.text, endpoint->family == AF_INET6 ? "[%s]:%d" : "%s:%d", host,
+             endpoint->port);
+    return name;
+}

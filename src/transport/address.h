@@ -1,0 +1,52 @@
+/* Where a rank, or a communicator's root, can be reached. */
+#ifndef RLX_TRANSPORT_ADDRESS_H
+#define RLX_TRANSPORT_ADDRESS_H
+
+#include "base/settings.h"
+
+#include <stdint.h>
+#include <sys/socket.h>
+
+#define RLX_MAX_ENDPOINTS 4
+
+typedef struct {
+    uint16_t family; /* 0 in an unused entry */
+    uint16_t port;
+    uint8_t host[16];
+} rlx_endpoint;
+
+typedef struct {
+    uint64_t node; /* rlx_node_key(), or 0 if there is no local socket */
+    uint64_t name; /* of the local socket, which ranks on that node use */
+    rlx_endpoint endpoints[RLX_MAX_ENDPOINTS];
+} rlx_address;
+
+typedef struct {
+    struct sockaddr_storage storage;
+    socklen_t bytes;
+} rlx_sockaddr;
+
+typedef struct {
+    char text[64];
+} rlx_endpoint_name;
+
+/* Equal for processes that can hand each other memory: those on one kernel and in one network
+ * namespace, whatever their host names. */
+uint64_t rlx_node_key(const rlx_settings *settings);
+
+/* Equal for the threads of one process. */
+uint64_t rlx_process_token(void);
+
+rlxResult_t rlx_random(void *out, size_t bytes);
+
+/* This machine's addresses that RLX_SOCKET_IFNAME allows, with port 0. */
+rlxResult_t rlx_address_choose(const rlx_settings *settings, rlx_address *address);
+
+rlxResult_t rlx_address_resolve(const char *host, int port, rlx_address *address);
+
+rlx_sockaddr rlx_endpoint_to_sockaddr(const rlx_endpoint *endpoint);
+rlx_endpoint rlx_endpoint_from_sockaddr(const struct sockaddr *address);
+rlx_sockaddr rlx_local_sockaddr(uint64_t name);
+rlx_endpoint_name rlx_endpoint_describe(const rlx_endpoint *endpoint);
+
+#endif

@@ -1,0 +1,52 @@
+/* How a thread waits for a peer: it spins, then yields, then sleeps until its rank's bell rings. */
+#ifndef RLX_TRANSPORT_BELL_H
+#define RLX_TRANSPORT_BELL_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    _Atomic uint32_t sleepers, rings;
+} rlx_bell;
+
+void rlx_bell_wake(rlx_bell *bell);
+
+/* Call after a store that the bell's rank may be waiting for.
+ *
+ * There is no fence between that store and the load here, to keep one out of every message. So a
+ * thread that has just said it will sleep can be missed; its first nap is short for that reason. */
+static inline void rlx_bell_ring(rlx_bell *bell)
+{
+    atomic_signal_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(&bell->sleepers, memory_order_relaxed))
+        rlx_bell_wake(bell);
+}
+
+static inline void rlx_cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Set the first three fields, and zero the rest. */
+typedef struct {
+    rlx_bell *bell;
+    unsigned spins;     /* 0 where threads outnumber cores */
+    double longest_nap; /* bounds the delay for news that does not ring this bell */
+    unsigned turns;
+    double yielding_since;
+    double nap; /* not 0 while it counts among the sleepers */
+    uint32_t rings;
+} rlx_waiter;
+
+/* Call each time a look finds nothing to do. It does not sleep much past `deadline`. */
+void rlx_waiter_idle(rlx_waiter *waiter, double deadline);
+
+/* Call when a look finds something, and when the wait is over. */
+void rlx_waiter_reset(rlx_waiter *waiter);
+
+#endif

@@ -1,0 +1,48 @@
+/* The ranks' sockets to each other, a binomial tree, for setting things up.
+ *
+ * Every exchange is collective and blocks. If one fails, the sockets are closed, so that the other
+ * ranks fail too and do not wait. */
+#ifndef RLX_TRANSPORT_BOOTSTRAP_H
+#define RLX_TRANSPORT_BOOTSTRAP_H
+
+#include "transport/root.h"
+
+#define RLX_MAX_CHILDREN 15
+
+typedef struct {
+    int rank, nranks;
+    double timeout;
+    bool open;
+    int parent; /* a socket; -1 on rank 0 */
+    int nchildren;
+    int children[RLX_MAX_CHILDREN]; /* child i is rank + 2^i */
+} rlx_bootstrap;
+
+/* Joins through a root. With `patient`, a root that is not listening yet is waited for. A bootstrap
+ * of all zeros may be closed, and so may one whose making failed. */
+rlxResult_t rlx_bootstrap_join(rlx_bootstrap *b, const rlx_ticket *ticket, int rank, int nranks,
+                               const rlx_settings *settings, bool patient);
+
+/* Tells the root, if it can be reached, that this caller will not join, and the thread's last
+ * error. */
+void rlx_bootstrap_excuse(const rlx_ticket *ticket, int rank, rlxResult_t result);
+
+/* Joins the ranks of `parent` that have the same `color`, with no root. With a negative color, `b`
+ * is left with no ranks. `so_far` is this rank's result up to here; all fail if one has. */
+rlxResult_t rlx_bootstrap_split(rlx_bootstrap *b, rlx_bootstrap *parent, int color, int key,
+                                const rlx_settings *settings, rlxResult_t so_far);
+
+void rlx_bootstrap_close(rlx_bootstrap *b);
+
+/* Returns every rank's `bytes` in `*all`, in rank order, for the caller to free. */
+rlxResult_t rlx_bootstrap_allgather(rlx_bootstrap *b, const void *mine, size_t bytes, void *all);
+
+/* A barrier that succeeds only if every rank's `mine` is a success. A rank that failed gets its own
+ * result back, and the others hear of the lowest such rank. `stage` names the step, in a few words
+ * that are compared among the ranks. */
+rlxResult_t rlx_bootstrap_agree(rlx_bootstrap *b, const char *stage, rlxResult_t mine);
+
+/* Gives every rank a copy of rank 0's descriptor. All must be on one node. */
+rlxResult_t rlx_bootstrap_share_fd(rlx_bootstrap *b, int *fd);
+
+#endif

@@ -1,0 +1,109 @@
+/* Links between CPUs, in shared memory. */
+#ifndef RLX_TRANSPORT_HOST_LINK_H
+#define RLX_TRANSPORT_HOST_LINK_H
+
+#include "transport/node.h"
+
+/* A small message, its signature and its flag reach the receiver in one cache line. */
+typedef struct {
+    _Atomic uint64_t flag; /* rlx_slot_flag() */
+    rlx_signature signature;
+    uint64_t scalar; /* the sender's, in a pre-multiplied sum */
+    union {
+        char small[32];
+        uint64_t loan;
+    };
+    char large[];
+} rlx_slot;
+
+#define RLX_SLOT_LENT 1
+static inline uint64_t rlx_slot_flag(uint64_t number, bool lent) { return number << 1 | lent; }
+static inline char *rlx_slot_payload(rlx_slot *slot, size_t bytes)
+{
+    return bytes <= sizeof slot->small ? slot->small : slot->large;
+}
+
+/* One end of a link. */
+typedef struct {
+    char *slots;
+    _Atomic uint64_t *credit;
+    rlx_bell *bell; /* the other end's */
+    uint64_t next;
+    uint64_t returned;   /* sender: the credit when it last looked */
+    uint64_t lent_until; /* sender: the credit at which every loan is back */
+    unsigned lends_from; /* sender: the lowest region that the receiver has mapped */
+} rlx_host_link;
+
+typedef struct {
+    rlx_host_link *in, *out; /* by rlx_end_link() */
+    size_t stride;
+    uint64_t depth;
+    rlx_segment *segment;
+    /* For each of the heap's regions, by rank: what to add to that rank's address to get ours. */
+    _Atomic(const uint64_t *) distances[RLX_REGIONS];
+} rlx_host_links;
+
+/* Collective. Links of all zeros may be closed, and so may those whose opening failed. */
+rlxResult_t rlx_host_links_open(rlx_host_links *links, rlx_bootstrap *b, const rlx_node *node,
+                                const rlx_geometry *geometry);
+void rlx_host_links_close(rlx_host_links *links);
+
+static inline rlx_slot *rlx_link_slot(const rlx_host_links *links, const rlx_host_link *link)
+{
+    return (rlx_slot *)(link->slots + (link->next & (links->depth - 1)) * links->stride);
+}
+
+/* Whether the receiver has returned every slot before `number`. Acquires rlx_link_return(). */
+static inline bool rlx_link_has_credit(rlx_host_link *link, uint64_t number)
+{
+    if (link->returned < number)
+        link->returned =
+            rlx_max(link->returned, atomic_load_explicit(link->credit, memory_order_acquire));
+    return link->returned >= number;
+}
+
+/* The slot to fill next, or NULL if the link is full. */
+static inline rlx_slot *rlx_link_reserve(const rlx_host_links *links, rlx_host_link *link)
+{
+    return rlx_link_has_credit(link, link->next + 1 - links->depth) ? rlx_link_slot(links, link)
+                                                                    : NULL;
+}
+
+/* Released for rlx_link_peek(). */
+static inline void rlx_link_publish(rlx_host_link *link, rlx_slot *slot, bool lent)
+{
+    atomic_store_explicit(&slot->flag, rlx_slot_flag(link->next++, lent), memory_order_release);
+    if (lent)
+        link->lent_until = link->next;
+    rlx_bell_ring(link->bell);
+}
+
+/* The slot to read next, or NULL if it has not come. Acquires rlx_link_publish(). */
+static inline rlx_slot *rlx_link_peek(const rlx_host_links *links, const rlx_host_link *link,
+                                      bool *lent)
+{
+    rlx_slot *slot = rlx_link_slot(links, link);
+    const uint64_t flag = atomic_load_explicit(&slot->flag, memory_order_acquire);
+    *lent = flag & RLX_SLOT_LENT;
+    return flag == rlx_slot_flag(link->next, *lent) ? slot : NULL;
+}
+
+/* Released for rlx_link_has_credit(). */
+static inline void rlx_link_return(rlx_host_link *link)
+{
+    atomic_store_explicit(link->credit, ++link->next, memory_order_release);
+    rlx_bell_ring(link->bell);
+}
+
+/* Where this rank finds what `peer` has lent. */
+static inline const void *rlx_link_borrow(const rlx_host_links *links, int peer, uint64_t loan)
+{
+    const unsigned region = rlx_loan_region(loan);
+    const uint64_t distance =
+        region < RLX_REGION_HEAP
+            ? 0
+            : atomic_load_explicit(&links->distances[region], memory_order_acquire)[peer];
+    return (const void *)(rlx_loan_address(loan) + distance);
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* The root introduces a communicator's ranks to each other, and then ends.
+ *
+ * It is a thread in the process that made the ID. Each rank tells it where it listens. Once all
+ * have, or once that cannot happen, it calls each one back, so it never holds many connections. */
+#ifndef RLX_TRANSPORT_ROOT_H
+#define RLX_TRANSPORT_ROOT_H
+
+#include "transport/listener.h"
+
+/* What a unique ID holds. */
+typedef struct {
+    rlx_secret secret;
+    rlx_address root;
+} rlx_ticket;
+
+/* Listens at `ticket->root`, which is completed as by rlx_listener_open(). */
+rlxResult_t rlx_root_start(rlx_ticket *ticket, uint64_t node);
+
+/* Makes a secret and starts a root on this machine's interfaces. */
+rlxResult_t rlx_ticket_issue(const rlx_settings *settings, rlx_ticket *ticket);
+
+void rlx_ticket_encode(const rlx_ticket *ticket, rlxUniqueId *id);
+rlxResult_t rlx_ticket_decode(const rlxUniqueId *id, rlx_ticket *ticket);
+
+/* In the ranks' binomial tree. A subtree is a run of ranks that starts at its top. */
+static inline int rlx_tree_parent(int rank) { return rank & (rank - 1); }
+
+#endif

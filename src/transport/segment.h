@@ -1,0 +1,30 @@
+/* Zeroed memory that all ranks on a node share.
+ *
+ * It is a memfd, so it needs no room in /dev/shm, has no name that another user could open, and
+ * goes away however the job ends. Pages cost nothing until they are touched. */
+#ifndef RLX_TRANSPORT_SEGMENT_H
+#define RLX_TRANSPORT_SEGMENT_H
+
+#include "transport/bootstrap.h"
+
+/* Ranks in one process share one of these, and so see the memory at one address. */
+typedef struct rlx_segment {
+    char *base;
+    size_t bytes;
+    int fd;
+    uint64_t device, inode;
+    int users;
+    struct rlx_segment *next;
+} rlx_segment;
+
+/* Collective: it succeeds on all ranks or on none. */
+rlxResult_t rlx_segment_share(rlx_bootstrap *b, const char *name, size_t bytes,
+                              rlx_segment **segment);
+
+/* Another reference, to be released too. */
+rlx_segment *rlx_segment_retain(rlx_segment *segment);
+
+/* Accepts NULL. */
+void rlx_segment_release(rlx_segment *segment);
+
+#endif

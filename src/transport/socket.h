@@ -1,0 +1,29 @@
+/* Blocking transfers, with deadlines, on sockets that do not block.
+ *
+ * These report nothing, since only the caller knows who is at the other end. They return 0 or an
+ * errno value: ETIMEDOUT at the deadline, ECONNRESET if the other end has closed. */
+#ifndef RLX_TRANSPORT_SOCKET_H
+#define RLX_TRANSPORT_SOCKET_H
+
+#include "transport/address.h"
+
+/* Uses the local socket if `address` is on `node`; otherwise the first endpoint that answers. */
+int rlx_socket_dial(const rlx_address *address, uint64_t node, double deadline, int *fd);
+
+int rlx_socket_send(int fd, const void *data, size_t bytes, double deadline);
+int rlx_socket_receive(int fd, void *data, size_t bytes, double deadline);
+
+/* Hand over a descriptor, on a local socket. */
+int rlx_socket_send_fd(int fd, int passed, double deadline);
+int rlx_socket_receive_fd(int fd, int *passed, double deadline);
+
+/* Prepares a new connection; false if it is a local one from another user. */
+bool rlx_socket_adopt(int fd, int family);
+
+/* Accepts -1, and leaves -1. */
+void rlx_socket_close(int *fd);
+
+/* How long poll() should wait. */
+int rlx_milliseconds_until(double deadline);
+
+#endif
