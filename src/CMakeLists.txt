@@ -15,7 +15,15 @@ add_library(rlx_core STATIC
 include(host/fold/Sources.cmake)
 
 set(cuda_summary "none")
-if(FALSE)
+if(RLX_HAVE_CUDA)
+  target_sources(rlx_core PRIVATE
+    device/driver.c device/encoder.c device/launch.c device/pool.c device/runner.c
+    transport/gpu_link.c transport/gpu_peers.c transport/gpu_region.c transport/pinned.c
+    host/gpu/checks.c host/gpu/devices.c host/gpu/probe.c host/gpu/run.c host/gpu/side.c)
+  target_include_directories(rlx_core SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  rlx_embed_kernel(rlx_core rlx_kernel_image device/kernel/collective.cu)
+  list(TRANSFORM RLX_KERNEL_ARCHS REPLACE "(.+)" "sm_\\1, " OUTPUT_VARIABLE archs)
+  string(JOIN "" cuda_summary "${CUDAToolkit_VERSION}, for " ${archs} "PTX for sm_75 and later")
 else()
   target_sources(rlx_core PRIVATE host/no_gpu.c)
 endif()

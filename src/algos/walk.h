@@ -36,7 +36,7 @@ enum {
 };
 
 typedef struct {
-    uint32_t round, step, sub;
+    uint32_t lap, step, sub; /* the round, the step in the schedule, the slice in the batch */
 } rlx_cursor;
 
 typedef struct {
@@ -85,7 +85,7 @@ RLX_INLINE bool rlx_walk_locate(const rlx_cursor *at, const rlx_step *step, cons
     }
 
     const uint32_t slice_bytes = rlx_cut_slice_bytes(cut, bytes);
-    const uint64_t index = ((uint64_t)at->round * cut->batch + at->sub) * cut->channels + channel;
+    const uint64_t index = ((uint64_t)at->lap * cut->batch + at->sub) * cut->channels + channel;
     const uint64_t offset = index * slice_bytes;
     if (offset >= bytes && index > 0)
         return false;
@@ -116,7 +116,7 @@ RLX_INLINE rlx_walk rlx_walk_seek(rlx_cursor *at, const rlx_schedule *s, unsigne
     const rlx_step *steps = rlx_schedule_steps(s);
     const uint32_t end = s->lane_start[lane + 1];
 
-    for (; at->round < cut->rounds; at->round++, at->step = s->lane_start[lane])
+    for (; at->lap < cut->rounds; at->lap++, at->step = s->lane_start[lane])
         for (; at->step < end; at->step++)
             if (rlx_walk_locate(at, &steps[at->step], cut, blocks, channel, slice))
                 return RLX_WALK_MOVE;
@@ -142,11 +142,11 @@ RLX_INLINE void rlx_walk_advance(rlx_cursor *at, rlx_walk found, const rlx_slice
 typedef struct {
     uint64_t send, recv;
     uint64_t signed_bytes; /* for the signature, unless blocks vary */
-    uint64_t scalar; /* a pre-multiplied sum's: its bits, or its address if `scalar_is_address` */
+    uint64_t scalar;       /* of a pre-multiplied sum */
     rlx_cut cut;
     uint32_t call; /* rlx_call_word() */
     uint8_t send_region, recv_region;
-    bool scalar_is_address;
+    uint8_t scalar_bytes; /* to read at `scalar`; 0 if that holds the bits */
 } rlx_operation;
 
 /* What a step offers its links in place of this slice's bytes, or 0. */

@@ -18,7 +18,6 @@
     X(DeviceGetAttribute, 2000)                                                                    \
     X(DeviceCanAccessPeer, 4000)                                                                   \
     X(DevicePrimaryCtxRetain, 7000)                                                                \
-    X(DevicePrimaryCtxRelease, 11000)                                                              \
     X(CtxGetCurrent, 4000)                                                                         \
     X(CtxGetDevice, 2000)                                                                          \
     X(CtxPushCurrent, 4000)                                                                        \
@@ -73,5 +72,22 @@ int rlx_driver_devices(const char **why);
 /* Turns a driver's result into rlx's, and reports a failure. */
 rlxResult_t rlx_driver_check(CUresult result, const char *function);
 #define RLX_CU(name, ...) rlx_driver_check(rlx_cu.name(__VA_ARGS__), "cu" #name)
+
+/* Pins host memory for the current context, and gives the address at which kernels find it. */
+rlxResult_t rlx_driver_pin(void *host, size_t bytes, CUdeviceptr *device);
+
+/* Makes `context` current until rlx_driver_leave(). */
+static inline rlxResult_t rlx_driver_enter(CUcontext context)
+{
+    return RLX_CU(CtxPushCurrent, context);
+}
+
+/* Passes on `result`, so that it can wrap the call that needed the context. */
+static inline rlxResult_t rlx_driver_leave(rlxResult_t result)
+{
+    CUcontext left;
+    rlx_cu.CtxPopCurrent(&left);
+    return result;
+}
 
 #endif

@@ -204,11 +204,11 @@ rlxResult_t rlx_executor_advance(rlx_executor *x, rlx_task *task, bool *moved)
 {
     /* A scalar in memory may be the output of an earlier call, so it is read no sooner than this.
      */
-    if (task->op.scalar_is_address) {
+    if (task->op.scalar_bytes) {
         uint64_t bits = 0;
-        memcpy(&bits, (const void *)task->op.scalar, rlx_types[rlx_word_type(task->op.call)].bytes);
+        memcpy(&bits, (const void *)task->op.scalar, task->op.scalar_bytes);
         task->op.scalar = bits;
-        task->op.scalar_is_address = false;
+        task->op.scalar_bytes = 0;
     }
     for (unsigned left = task->unfinished_lanes; left; left &= left - 1) {
         const unsigned lane = __builtin_ctz(left);

@@ -47,7 +47,7 @@ rlxResult_t rlx_operators_look_up(rlx_operators *operators, const char *function
                           rlx_types[premul.type].name, rlx_types[type].name);
     *op = RLX_OP_PREMUL;
     operation->scalar = premul.scalar;
-    operation->scalar_is_address = premul.is_address;
+    operation->scalar_bytes = premul.is_address ? rlx_types[type].bytes : 0;
     return rlxSuccess;
 }
 

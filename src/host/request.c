@@ -100,7 +100,7 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
         return RLX_REFUSE("%s: %s %d is out of range for %d ranks", call->function,
                           p2p ? "peer" : "root", r->root, r->comm->node.nranks);
     op->scalar = 0;
-    op->scalar_is_address = false;
+    op->scalar_bytes = 0;
     if (call->reduces)
         RLX_TRY(rlx_operators_resolve(&r->comm->operators, call->function, r->op, r->type,
                                       &reduction, op));
@@ -123,7 +123,7 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
     RLX_TRY(check_buffer(r, task, "recv", &op->recv, reach.recv, &op->recv_region));
 
     uint8_t unused;
-    if (op->scalar_is_address)
+    if (op->scalar_bytes)
         RLX_TRY(check_buffer(r, task, "the operator's scalar", &op->scalar,
                              rlx_types[r->type].bytes, &unused));
     return rlxSuccess;

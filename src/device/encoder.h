@@ -1,0 +1,37 @@
+/* Writes one rank's calls as a program. */
+#ifndef RLX_DEVICE_ENCODER_H
+#define RLX_DEVICE_ENCODER_H
+
+#include "base/vector.h"
+#include "device/program.h"
+
+typedef struct {
+    const rlx_operation *op;
+    const rlx_schedule *schedule;
+    const rlx_block *blocks; /* one for each rank, or NULL */
+    unsigned queue;          /* 0 for a collective, or else up to 2 * nranks */
+    unsigned first_channel;
+} rlx_gpu_call;
+
+typedef struct {
+    const rlx_schedule *schedule;
+    uint32_t offset;
+} rlx_written_schedule;
+
+/* All zeros is an empty one. It keeps its memory from one program to the next. */
+typedef struct {
+    RLX_VECTOR(uint64_t) words;
+    RLX_VECTOR(rlx_written_schedule) schedules;
+    uint32_t heads[1 + 2 * RLX_MAX_GPU_RANKS], tails[1 + 2 * RLX_MAX_GPU_RANKS];
+    unsigned channels; /* that the program needs: its number of blocks */
+} rlx_encoder;
+
+rlxResult_t rlx_encoder_begin(rlx_encoder *e, const rlx_gpu_rank *me);
+rlxResult_t rlx_encoder_add(rlx_encoder *e, const rlx_gpu_call *call);
+
+/* The program is then in `words`. */
+rlxResult_t rlx_encoder_end(rlx_encoder *e);
+
+void rlx_encoder_free(rlx_encoder *e);
+
+#endif

@@ -1,0 +1,106 @@
+#include "device/launch.h"
+
+#include "base/error.h"
+#include "base/log.h"
+
+#include <string.h>
+
+rlxResult_t rlx_launch_find_capture(const CUstream *streams, size_t nstreams, rlx_capture *capture)
+{
+    for (size_t i = 0; i < nstreams; i++) {
+        CUstreamCaptureStatus status;
+        rlx_capture found = {0};
+        const CUresult result = rlx_cu.StreamGetCaptureInfo(streams[i], &status, &found.number,
+                                                            &found.graph, NULL, NULL);
+        if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+            return RLX_FAIL(
+                rlxInvalidUsage,
+                "the default stream cannot be used while a blocking stream is being captured");
+        RLX_TRY(rlx_driver_check(result, "cuStreamGetCaptureInfo"));
+        if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+            return RLX_FAIL(rlxInvalidUsage,
+                            "the stream's capture has been invalidated by an earlier error");
+        if (status == CU_STREAM_CAPTURE_STATUS_NONE)
+            found = (rlx_capture){0};
+        if (i > 0 && found.graph != capture->graph)
+            return RLX_FAIL(rlxInvalidUsage, "a group's streams for one communicator must all be "
+                                             "in the same capture, or in none");
+        *capture = found;
+    }
+    return rlxSuccess;
+}
+
+/* Programs go in the arguments while they fit, and otherwise in their rank's pool. */
+static rlxResult_t fill_arguments(rlx_kernel_args *args, rlx_runner *const *runners, size_t count,
+                                  CUgraph graph)
+{
+    size_t word = count * sizeof(rlx_job) / sizeof(uint64_t);
+    unsigned blocks = 0;
+    for (size_t i = 0; i < count; i++) {
+        const rlx_encoder *e = &runners[i]->encoder;
+        rlx_job job = {.bytes = e->words.count * sizeof(uint64_t),
+                       .word = word,
+                       .end_block = blocks += e->channels};
+        if (word + e->words.count <= RLX_COUNT_OF(args->words)) {
+            memcpy(&args->words[word], e->words.at, job.bytes);
+            word += e->words.count;
+        } else {
+            RLX_TRY(rlx_pool_place(&runners[i]->pool, e->words.at, job.bytes, e->channels, graph,
+                                   &job.pinned));
+        }
+        args->jobs[i] = job;
+    }
+    return rlxSuccess;
+}
+
+/* A graph's first launch of a rank gets a node that waits, at each replay, for whatever launch came
+ * before; each of its launches gets one that records for those after. */
+static rlxResult_t follow_last_launch(rlx_runner *runner, CUstream stream, rlx_capture capture)
+{
+    if (capture.graph && runner->captured && runner->capture == capture.number)
+        return RLX_CU(StreamWaitEvent, stream, runner->last_captured, 0);
+    return RLX_CU(StreamWaitEvent, stream, runner->last_launch,
+                  capture.graph ? CU_EVENT_WAIT_EXTERNAL : 0);
+}
+
+static rlxResult_t become_last_launch(rlx_runner *runner, CUstream stream, rlx_capture capture)
+{
+    if (!capture.graph)
+        return RLX_CU(EventRecord, runner->last_launch, stream);
+    runner->captured = true;
+    runner->capture = capture.number;
+    RLX_TRY(RLX_CU(EventRecordWithFlags, runner->last_launch, stream, CU_EVENT_RECORD_EXTERNAL));
+    return RLX_CU(EventRecord, runner->last_captured, stream);
+}
+
+static rlxResult_t relay(CUevent event, CUstream from, CUstream to)
+{
+    RLX_TRY(RLX_CU(EventRecord, event, from));
+    return RLX_CU(StreamWaitEvent, to, event, 0);
+}
+
+rlxResult_t rlx_launch(rlx_runner *const *runners, size_t nrunners, const CUstream *streams,
+                       size_t nstreams, rlx_capture capture)
+{
+    const rlx_runner *lead = runners[0];
+    CUstream stream = streams[0];
+    rlx_kernel_args args;
+    void *parameters[] = {&args};
+
+    RLX_TRY(fill_arguments(&args, runners, nrunners, capture.graph));
+    for (size_t i = 1; i < nstreams; i++)
+        RLX_TRY(relay(lead->relay, streams[i], stream));
+    for (size_t i = 0; i < nrunners; i++)
+        RLX_TRY(follow_last_launch(runners[i], stream, capture));
+
+    const unsigned blocks = args.jobs[nrunners - 1].end_block;
+    RLX_TRACE("rank %d launches %u blocks for %zu ranks", lead->me.rank, blocks, nrunners);
+    RLX_TRY(RLX_CU(LaunchKernel, lead->kernel, blocks, 1, 1, lead->threads, 1, 1, 0, stream,
+                   parameters, NULL));
+
+    for (size_t i = 0; i < nrunners; i++)
+        RLX_TRY(become_last_launch(runners[i], stream, capture));
+    for (size_t i = 1; i < nstreams; i++)
+        RLX_TRY(relay(lead->relay, stream, streams[i]));
+    return rlxSuccess;
+}

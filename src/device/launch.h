@@ -1,0 +1,23 @@
+/* Puts programs on streams, as one kernel. The streams' context must be current. */
+#ifndef RLX_DEVICE_LAUNCH_H
+#define RLX_DEVICE_LAUNCH_H
+
+#include "device/runner.h"
+
+#define RLX_MAX_JOBS (sizeof(rlx_kernel_args) / sizeof(rlx_job))
+
+/* The graph is NULL, and the number 0, if the stream is not being captured. */
+typedef struct {
+    CUgraph graph;
+    cuuint64_t number;
+} rlx_capture;
+
+/* Refuses streams that are not all in the same capture, or all in none. */
+rlxResult_t rlx_launch_find_capture(const CUstream *streams, size_t nstreams, rlx_capture *capture);
+
+/* Runs each runner's finished program after all that the streams hold, and before all that they get
+ * later. */
+rlxResult_t rlx_launch(rlx_runner *const *runners, size_t nrunners, const CUstream *streams,
+                       size_t nstreams, rlx_capture capture);
+
+#endif

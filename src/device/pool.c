@@ -1,0 +1,134 @@
+#include "device/pool.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/settings.h"
+#include "device/program.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+_Static_assert(RLX_RECEIPT_BYTES >= RLX_MAX_CHANNELS * sizeof(uint64_t),
+               "a receipt for each block");
+
+/* The driver runs a destroyed graph's destructors a little later, on a thread of its own. */
+#define GRAPH_GRACE_SECONDS 1
+
+rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes)
+{
+    bytes = rlx_round_up(bytes, 64 * RLX_KIB);
+    void *host = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (host == MAP_FAILED)
+        return RLX_FAIL_ERRNO(errno, "cannot reserve %zu bytes (RLX_WORK_BUFFSIZE)", bytes);
+    madvise(host, bytes, MADV_DONTFORK); /* a write after a fork must not move it from the GPU */
+    *pool = (rlx_pool){.host = host, .bytes = bytes};
+    return rlx_driver_pin(host, bytes, &pool->device);
+}
+
+/* Also a graph's destructor, so it calls nothing of CUDA's. */
+static void drop_lease(void *lease)
+{
+    if (atomic_fetch_sub(&((rlx_lease *)lease)->holders, 1) == 1)
+        free(lease);
+}
+
+void rlx_pool_close(rlx_pool *pool)
+{
+    for (rlx_lease *lease = pool->leases, *next; lease; lease = next) {
+        next = lease->next;
+        drop_lease(lease);
+    }
+    if (pool->device)
+        rlx_cu.MemHostUnregister(pool->host);
+    if (pool->host)
+        munmap(pool->host, pool->bytes);
+}
+
+/* Acquires the kernel's receipts. */
+static bool has_ended(const rlx_pool *pool, rlx_lease *lease)
+{
+    _Atomic uint64_t *receipts = (_Atomic uint64_t *)(pool->host + lease->offset);
+    for (unsigned i = 0; i < lease->receipts; i++)
+        if (!atomic_load_explicit(&receipts[i], memory_order_acquire))
+            return false;
+    return atomic_load(&lease->holders) == 1;
+}
+
+/* Ends the leases that are over, and gives `lease` the first gap that fits. Otherwise returns
+ * false, and says whether any launch is still to end. */
+static bool try_place(rlx_pool *pool, rlx_lease *lease, bool *launches_pending)
+{
+    rlx_lease **link = &pool->leases;
+    lease->offset = 0;
+    *launches_pending = false;
+    while (*link && (*link)->offset < lease->offset + lease->bytes) {
+        rlx_lease *other = *link;
+        if (has_ended(pool, other)) {
+            *link = other->next;
+            drop_lease(other);
+        } else {
+            *launches_pending |= other->receipts > 0;
+            lease->offset = other->offset + other->bytes;
+            link = &other->next;
+        }
+    }
+    if (lease->offset + lease->bytes > pool->bytes)
+        return false;
+    lease->next = *link;
+    *link = lease;
+    return true;
+}
+
+/* Kernels end by their own time limit, so the wait for them needs none. */
+static bool place(rlx_pool *pool, rlx_lease *lease)
+{
+    double deadline = rlx_now() + GRAPH_GRACE_SECONDS;
+    bool launches_pending;
+    if (lease->bytes > pool->bytes)
+        return false;
+    while (!try_place(pool, lease, &launches_pending)) {
+        if (launches_pending)
+            deadline = rlx_now() + GRAPH_GRACE_SECONDS;
+        else if (rlx_now() > deadline)
+            return false;
+        rlx_sleep(50e-6);
+    }
+    return true;
+}
+
+static rlxResult_t hand_to_graph(rlx_lease *lease, CUgraph graph)
+{
+    CUuserObject object;
+    RLX_TRY(
+        RLX_CU(UserObjectCreate, &object, lease, drop_lease, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    atomic_fetch_add(&lease->holders, 1);
+    const rlxResult_t result =
+        RLX_CU(GraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    if (result != rlxSuccess)
+        rlx_cu.UserObjectRelease(object, 1);
+    return result;
+}
+
+rlxResult_t rlx_pool_place(rlx_pool *pool, const void *program, size_t bytes, unsigned blocks,
+                           CUgraph graph, uint64_t *address)
+{
+    rlx_lease *lease = malloc(sizeof *lease);
+    if (!lease)
+        return RLX_NO_MEMORY("the description of a group");
+    *lease = (rlx_lease){.bytes = rlx_round_up(RLX_RECEIPT_BYTES + bytes, RLX_LINE),
+                         .receipts = graph ? 0 : blocks,
+                         .holders = 1};
+    if (!place(pool, lease)) {
+        free(lease);
+        return RLX_FAIL(rlxSystemError,
+                        "a group needs %zu bytes of pinned memory to describe it, and that much of "
+                        "RLX_WORK_BUFFSIZE (%zu) is not free: raise it, or destroy unused graphs",
+                        bytes, pool->bytes);
+    }
+    memset(pool->host + lease->offset, 0, RLX_RECEIPT_BYTES);
+    memcpy(pool->host + lease->offset + RLX_RECEIPT_BYTES, program, bytes);
+    *address = pool->device + lease->offset + RLX_RECEIPT_BYTES;
+    return graph ? hand_to_graph(lease, graph) : rlxSuccess;
+}

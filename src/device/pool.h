@@ -1,0 +1,34 @@
+/* Pinned memory, reserved at init, for programs too long for a kernel's arguments.
+ * Taking from it makes no driver call, so it cannot wait behind a running kernel. */
+#ifndef RLX_DEVICE_POOL_H
+#define RLX_DEVICE_POOL_H
+
+#include "device/driver.h"
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+typedef struct rlx_lease {
+    size_t offset, bytes;
+    unsigned receipts;  /* that a launch will write; 0 if a graph holds it instead */
+    atomic_int holders; /* the pool, and perhaps a graph, which may outlive it */
+    struct rlx_lease *next;
+} rlx_lease;
+
+typedef struct {
+    char *host;
+    CUdeviceptr device;
+    size_t bytes;
+    rlx_lease *leases; /* in order of offset */
+} rlx_pool;
+
+/* A pool of all zeros may be closed, and so may one whose opening failed. */
+rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes);
+void rlx_pool_close(rlx_pool *pool);
+
+/* Copies a program in. Its room is free again when its `blocks` have run or, with a `graph`, when
+ * that is destroyed. If earlier launches fill the pool, it waits for them. */
+rlxResult_t rlx_pool_place(rlx_pool *pool, const void *program, size_t bytes, unsigned blocks,
+                           CUgraph graph, uint64_t *address);
+
+#endif

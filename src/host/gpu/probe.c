@@ -1,0 +1,83 @@
+/* An arena's probe words: word r is written by rank r, with its token, and word n + r is this
+ * rank's copy of what it read from rank r's own word. */
+#include "host/gpu/side.h"
+
+#include "algos/algorithm.h"
+#include "algos/cut.h"
+#include "base/log.h"
+
+static uint64_t token(int rank) { return rlx_mix(0, rank); }
+
+static CUdeviceptr word(rlxComm_t comm, int owner, int index)
+{
+    return comm->gpu->links.arenas.mapped[owner] + index * sizeof(uint64_t);
+}
+
+static rlxResult_t add_copy(rlx_gpu_side *side, const rlx_schedule *copy, CUdeviceptr from,
+                            CUdeviceptr to)
+{
+    const rlx_operation op = {
+        .send = from,
+        .recv = to,
+        .cut = rlx_cut_make(RLX_SEND, copy, &side->links.geometry, sizeof(uint64_t), 0)};
+    return rlx_encoder_add(&side->runner.encoder,
+                           &(rlx_gpu_call){.op = &op, .schedule = copy, .queue = 1});
+}
+
+static rlxResult_t run_copies(rlxComm_t comm, const rlx_schedule *copy)
+{
+    rlx_gpu_side *side = comm->gpu;
+    rlx_runner *runner = &side->runner;
+    const int me = comm->node.rank, n = comm->node.nranks;
+
+    RLX_TRY(rlx_encoder_begin(&runner->encoder, &runner->me));
+    for (int peer = 0; peer < n; peer++) {
+        if (side->peers.mappable[peer]) {
+            RLX_TRY(add_copy(side, copy, word(comm, me, me), word(comm, peer, me)));
+            RLX_TRY(add_copy(side, copy, word(comm, peer, peer), word(comm, me, n + peer)));
+        }
+    }
+    RLX_TRY(rlx_encoder_end(&runner->encoder));
+    RLX_TRY(rlx_launch(&runner, 1, &runner->stream, 1, (rlx_capture){0}));
+    return RLX_CU(StreamSynchronize, runner->stream);
+}
+
+static rlxResult_t exchange_tokens(rlxComm_t comm)
+{
+    rlx_schedule *copy;
+    RLX_TRY(rlx_p2p_build(RLX_SEND, 0, 1, 0, &copy));
+    const rlxResult_t result = run_copies(comm, copy);
+    free(copy);
+    return result;
+}
+
+static rlxResult_t judge(rlxComm_t comm)
+{
+    const int me = comm->node.rank, n = comm->node.nranks;
+    bool *mappable = comm->gpu->peers.mappable;
+    uint64_t words[2 * RLX_MAX_GPU_RANKS];
+
+    RLX_TRY(rlx_runner_read(&comm->gpu->runner, words, word(comm, me, 0), 2 * sizeof *words * n));
+    for (int peer = 0; peer < n; peer++) {
+        if (mappable[peer] && (words[peer] != token(peer) || words[n + peer] != token(peer))) {
+            RLX_WARN("peer access between the GPUs of rank %d and rank %d loses data, so they use "
+                     "host memory; check the IOMMU and PCIe ACS settings",
+                     me, peer);
+            mappable[peer] = false;
+        }
+    }
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_gpu_prove_links(rlxComm_t comm)
+{
+    rlx_bootstrap *b = &comm->bootstrap;
+    const uint64_t mine = token(b->rank);
+    if (b->nranks == 1)
+        return exchange_tokens(comm);
+    RLX_TRY(rlx_bootstrap_agree(
+        b, "proving GPU links",
+        rlx_runner_write(&comm->gpu->runner, word(comm, b->rank, b->rank), &mine, sizeof mine)));
+    RLX_TRY(rlx_bootstrap_agree(b, "proving GPU links", exchange_tokens(comm)));
+    return rlx_bootstrap_agree(b, "proving GPU links", judge(comm));
+}

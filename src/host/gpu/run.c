@@ -1,0 +1,255 @@
+/* Turns stream tasks into launches.
+ *
+ * Each rank's tasks become one program. Ranks whose tasks share a stream are a bundle, and go in
+ * one launch: behind each other on that stream, they might wait for each other for ever. */
+#include "host/gpu/side.h"
+
+#include "base/thread.h"
+
+#include <string.h>
+
+typedef struct {
+    rlxComm_t comm;
+    size_t bundle;
+} member;
+
+typedef struct {
+    CUcontext context;
+    CUstream stream;
+    size_t bundle;
+} outlet;
+
+typedef struct {
+    RLX_VECTOR(member) members;
+    RLX_VECTOR(outlet) outlets;
+} survey;
+
+typedef struct {
+    CUcontext context;
+    const member *members;
+    size_t nmembers;
+    CUstream *streams;
+    size_t nstreams;
+    rlx_capture capture;
+    rlx_error error;
+} bundle;
+
+/* Messages to different peers start on different channels, so that small ones do not queue up. */
+static unsigned first_channel(const rlx_task *task)
+{
+    const rlx_node *node = &task->comm->node;
+    if (!rlx_is_p2p(task->kind) || task->root == node->rank)
+        return 0;
+    const int distance = task->kind == RLX_SEND ? task->root - node->rank : node->rank - task->root;
+    return (distance - 1 + node->nranks) % node->nranks % task->op.cut.channels;
+}
+
+static rlxResult_t encode(rlxComm_t comm, rlx_task *tasks, size_t count)
+{
+    rlx_gpu_side *side = comm->gpu;
+    /* A chunk that goes as packets is never lent. */
+    const uint64_t least_loan =
+        (uint64_t)side->links.geometry.packet_bytes * side->links.geometry.channels + 1;
+
+    RLX_TRY(rlx_encoder_begin(&side->runner.encoder, &side->runner.me));
+    for (rlx_task *task = tasks; task < tasks + count; task++) {
+        if (task->comm != comm || task->stream == RLX_STREAM_HOST)
+            continue;
+        RLX_TRY(rlx_task_plan(task, &side->planner, least_loan));
+        const rlx_gpu_call call = {&task->op, task->schedule, task->blocks, rlx_task_queue(task),
+                                   first_channel(task)};
+        RLX_TRY(rlx_encoder_add(&side->runner.encoder, &call));
+    }
+    return rlx_encoder_end(&side->runner.encoder);
+}
+
+static rlxResult_t find_capture(bundle *b)
+{
+    RLX_TRY(rlx_driver_enter(b->context));
+    return rlx_driver_leave(rlx_launch_find_capture(b->streams, b->nstreams, &b->capture));
+}
+
+/* The same on all ranks of a communicator. */
+static uint64_t identity(rlxComm_t comm) { return comm->node.segment->inode; }
+
+/* More blocks than the GPU holds go as several launches. Those split between communicators, which
+ * all ranks have in the same order, so that none waits for one that is queued behind it. */
+static rlxResult_t launch_in_turns(const bundle *b)
+{
+    const unsigned room = b->members->comm->gpu->runner.resident_blocks;
+    rlx_runner *runners[RLX_MAX_JOBS];
+
+    for (size_t first = 0, fitting; first < b->nmembers; first += fitting) {
+        const member *m = b->members + first;
+        unsigned blocks = 0;
+        fitting = 0;
+        for (size_t i = 0; i < rlx_min(b->nmembers - first, RLX_MAX_JOBS); i++) {
+            runners[i] = &m[i].comm->gpu->runner;
+            blocks += runners[i]->encoder.channels;
+            if (blocks <= room &&
+                (first + i + 1 == b->nmembers || identity(m[i + 1].comm) != identity(m[i].comm)))
+                fitting = i + 1;
+        }
+        if (!fitting)
+            return RLX_FAIL(
+                rlxUnsupported,
+                "one stream has more ranks of a communicator than a launch can hold (%u)",
+                (unsigned)rlx_min(room, RLX_MAX_JOBS));
+        RLX_TRY(rlx_launch(runners, fitting, b->streams, b->nstreams, b->capture));
+    }
+    return rlxSuccess;
+}
+
+static void launch(void *item)
+{
+    bundle *b = item;
+    const rlxResult_t entered = rlx_driver_enter(b->context);
+    rlx_error_keep(&b->error,
+                   entered == rlxSuccess ? rlx_driver_leave(launch_in_turns(b)) : entered);
+}
+
+/* Another thread is about to launch, and CU_STREAM_PER_THREAD will be a different stream there. */
+static rlxResult_t drain_own_stream(const bundle *b)
+{
+    for (size_t i = 0; i < b->nstreams; i++) {
+        if (b->streams[i] == CU_STREAM_PER_THREAD) {
+            RLX_TRY(rlx_driver_enter(b->context));
+            RLX_TRY(rlx_driver_leave(RLX_CU(StreamSynchronize, b->streams[i])));
+        }
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t launch_all(bundle *bundles, size_t count)
+{
+    /* Where a launch waits for its kernel, one thread cannot start two that need each other. */
+    const char *blocking = count > 1 ? getenv("CUDA_LAUNCH_BLOCKING") : NULL;
+    bool at_once = blocking && strcmp(blocking, "1") == 0;
+    for (size_t i = 0; i < count; i++)
+        at_once &= !bundles[i].capture.graph;
+
+    for (size_t i = 0; i < count; i++) {
+        if (at_once)
+            RLX_TRY(drain_own_stream(&bundles[i]));
+        else
+            launch(&bundles[i]);
+    }
+    if (at_once)
+        RLX_TRY(rlx_thread_each(launch, bundles, count, sizeof *bundles));
+    for (size_t i = 0; i < count; i++)
+        RLX_TRY(rlx_error_raise(&bundles[i].error));
+    return rlxSuccess;
+}
+
+static rlxResult_t run_bundles(bundle *bundles, size_t nbundles, rlx_task *tasks, size_t count)
+{
+    for (bundle *b = bundles; b < bundles + nbundles; b++) {
+        RLX_TRY(find_capture(b));
+        for (size_t i = 0; i < b->nmembers; i++)
+            RLX_TRY(encode(b->members[i].comm, tasks, count));
+    }
+    return launch_all(bundles, nbundles);
+}
+
+static rlxResult_t note_task(survey *s, const rlx_task *task)
+{
+    const member new_member = {task->comm, s->members.count};
+    size_t m = 0, o = 0;
+    while (m < s->members.count && s->members.at[m].comm != task->comm)
+        m++;
+    if (m == s->members.count && !RLX_PUSH(s->members, new_member))
+        return RLX_NO_MEMORY("a group");
+
+    const outlet new_outlet = {task->comm->binding.context,
+                               task->stream ? task->stream : CU_STREAM_LEGACY,
+                               s->members.at[m].bundle};
+    while (o < s->outlets.count && (s->outlets.at[o].context != new_outlet.context ||
+                                    s->outlets.at[o].stream != new_outlet.stream))
+        o++;
+    if (o == s->outlets.count && !RLX_PUSH(s->outlets, new_outlet))
+        return RLX_NO_MEMORY("a group");
+
+    const size_t kept = s->outlets.at[o].bundle, merged = new_outlet.bundle;
+    for (size_t i = 0; kept != merged && i < s->members.count; i++)
+        if (s->members.at[i].bundle == merged)
+            s->members.at[i].bundle = kept;
+    for (size_t i = 0; kept != merged && i < s->outlets.count; i++)
+        if (s->outlets.at[i].bundle == merged)
+            s->outlets.at[i].bundle = kept;
+    return rlxSuccess;
+}
+
+static int compare_members(const void *left, const void *right)
+{
+    const member *a = left, *b = right;
+    if (a->bundle != b->bundle)
+        return a->bundle < b->bundle ? -1 : 1;
+    if (identity(a->comm) != identity(b->comm))
+        return identity(a->comm) < identity(b->comm) ? -1 : 1;
+    return a->comm->node.rank - b->comm->node.rank;
+}
+
+/* In the order of their first communicators, which matters where streams share a hardware queue. */
+static int compare_bundles(const void *left, const void *right)
+{
+    const uint64_t a = identity(((const bundle *)left)->members->comm),
+                   b = identity(((const bundle *)right)->members->comm);
+    return (a > b) - (a < b);
+}
+
+static size_t form_bundles(survey *s, bundle *bundles, CUstream *streams)
+{
+    size_t count = 0;
+    qsort(s->members.at, s->members.count, sizeof(member), compare_members);
+    for (const member *m = s->members.at; m < s->members.at + s->members.count; m++) {
+        if (count == 0 || m->bundle != m[-1].bundle) {
+            bundle *b = &bundles[count++];
+            *b = (bundle){.context = m->comm->binding.context, .members = m, .streams = streams};
+            for (size_t i = 0; i < s->outlets.count; i++)
+                if (s->outlets.at[i].bundle == m->bundle)
+                    b->streams[b->nstreams++] = s->outlets.at[i].stream;
+            streams += b->nstreams;
+        }
+        bundles[count - 1].nmembers++;
+    }
+    qsort(bundles, count, sizeof *bundles, compare_bundles);
+    return count;
+}
+
+static rlxResult_t run_many(survey *s, rlx_task *tasks, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (tasks[i].stream != RLX_STREAM_HOST)
+            RLX_TRY(note_task(s, &tasks[i]));
+    if (!s->members.count || !s->outlets.count)
+        return rlxSuccess;
+
+    bundle *bundles = malloc(s->members.count * sizeof *bundles);
+    CUstream *streams = malloc(s->outlets.count * sizeof(CUstream));
+    const rlxResult_t result =
+        bundles && streams ? run_bundles(bundles, form_bundles(s, bundles, streams), tasks, count)
+                           : RLX_NO_MEMORY("a group");
+    free(bundles);
+    free(streams);
+    return result;
+}
+
+rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count)
+{
+    rlxResult_t result;
+    if (count == 1) {
+        const member only = {tasks->comm, 0};
+        bundle b = {tasks->comm->binding.context, &only, 1, &tasks->stream, .nstreams = 1};
+        result = run_bundles(&b, 1, tasks, 1);
+    } else {
+        survey s = {0};
+        result = run_many(&s, tasks, count);
+        free(s.members.at);
+        free(s.outlets.at);
+    }
+
+    /* Unless nothing was queued because of misuse, the peers are left waiting for these calls. */
+    for (size_t i = 0; result != rlxSuccess && result != rlxInvalidUsage && i < count; i++)
+        rlx_health_fail(&tasks[i].comm->health, result);
+    return result;
+}

@@ -1,0 +1,22 @@
+/* A communicator's device side. */
+#ifndef RLX_HOST_GPU_SIDE_H
+#define RLX_HOST_GPU_SIDE_H
+
+#include "device/launch.h"
+#include "host/comm.h"
+#include "transport/gpu_link.h"
+
+struct rlx_gpu_side {
+    rlx_runner runner;
+    rlx_planner planner;
+    rlx_gpu_peers peers;
+    rlx_gpu_links links;
+    rlx_pinned board;
+    rlx_gpu_region heap[RLX_MAX_SEGMENTS];
+};
+
+/* Collective: runs the kernel once, to write to and read from each mapped arena, and marks the
+ * peers for which that did not work as not mappable. Advertised peer access is sometimes broken. */
+rlxResult_t rlx_gpu_prove_links(rlxComm_t comm);
+
+#endif

@@ -1,0 +1,83 @@
+#include "transport/gpu_link.h"
+
+static size_t slot_stride(const rlx_geometry *g, int link_class)
+{
+    return rlx_gpu_slot_bulk(0, g->packet_bytes) + g->slot_bytes[link_class];
+}
+
+/* For one peer and channel, each class has a line for its credit and then its slots. */
+static size_t class_offset(const rlx_geometry *g, int link_class)
+{
+    size_t offset = 0;
+    for (int i = 0; i < link_class; i++)
+        offset += RLX_LINE + g->depth * slot_stride(g, i);
+    return offset;
+}
+
+size_t rlx_gpu_arena_bytes(const rlx_geometry *geometry, int nranks)
+{
+    const size_t links =
+        (size_t)(nranks - 1) * geometry->channels * class_offset(geometry, RLX_LINK_CLASSES);
+    return rlx_round_up(rlx_gpu_probe_bytes(nranks) + links, 64 * RLX_KIB);
+}
+
+rlxResult_t rlx_gpu_links_add_pinned(rlx_gpu_links *links, rlx_bootstrap *b)
+{
+    RLX_TRY(rlx_segment_share(b, "rlx-gpu-links",
+                              b->nranks * rlx_gpu_arena_bytes(&links->geometry, b->nranks),
+                              &links->segment));
+    return rlx_bootstrap_agree(b, "pinning host memory",
+                               rlx_pinned_open(&links->pinned, links->segment));
+}
+
+/* The part of `owner`'s arena that concerns `other`. */
+static uint64_t place(const rlx_gpu_links *links, int nranks, bool mapped, int owner, int other,
+                      unsigned channel, int link_class)
+{
+    const rlx_geometry *g = &links->geometry;
+    const uint64_t arena = mapped ? links->arenas.mapped[owner]
+                                  : links->pinned.device + owner * rlx_gpu_arena_bytes(g, nranks);
+    const size_t index = (size_t)(other - (other > owner)) * g->channels + channel;
+    return arena + rlx_gpu_probe_bytes(nranks) + index * class_offset(g, RLX_LINK_CLASSES) +
+           class_offset(g, link_class);
+}
+
+static unsigned lowest_lendable_region(const rlx_gpu_peers *peers, int peer)
+{
+    if (!peers->mappable[peer])
+        return RLX_REGIONS;
+    if (!peers->node->same_process[peer])
+        return RLX_REGION_HEAP;
+    return peers->cards[peer].context == peers->cards[peers->node->rank].context
+               ? RLX_REGION_PRIVATE
+               : RLX_REGION_REGISTERED;
+}
+
+void rlx_gpu_links_describe(const rlx_gpu_links *links, const rlx_gpu_peers *peers,
+                            unsigned channel, rlx_gpu_link *table)
+{
+    const int n = peers->node->nranks, me = peers->node->rank;
+    for (int i = 0; i < 2 * n * RLX_LINK_CLASSES; i++) {
+        const int link_class = i % RLX_LINK_CLASSES, peer = i / RLX_LINK_CLASSES % n;
+        const bool outgoing = i >= n * RLX_LINK_CLASSES, mapped = peers->mappable[peer];
+        const int from = outgoing ? me : peer, to = outgoing ? peer : me;
+        table[i] =
+            peer == me
+                ? (rlx_gpu_link){0}
+                : (rlx_gpu_link){
+                      .slots = place(links, n, mapped, to, from, channel, link_class) + RLX_LINE,
+                      .credit = place(links, n, mapped, from, to, channel, link_class),
+                      .next = rlx_first_slot(from, to),
+                      .returned = rlx_first_slot(from, to),
+                      .stride = slot_stride(&links->geometry, link_class),
+                      .lends_from = lowest_lendable_region(peers, peer),
+                  };
+    }
+}
+
+void rlx_gpu_links_close(rlx_gpu_links *links, const rlx_gpu_peers *peers)
+{
+    rlx_gpu_region_close(&links->arenas, peers);
+    rlx_pinned_close(&links->pinned);
+    rlx_segment_release(links->segment);
+}

@@ -1,0 +1,20 @@
+/* A shared segment as one rank's kernels see it. The rank's context must be current.
+ *
+ * Each rank pins a mapping of its own, so that ranks in one process can come and go separately. */
+#ifndef RLX_TRANSPORT_PINNED_H
+#define RLX_TRANSPORT_PINNED_H
+
+#include "device/driver.h"
+#include "transport/segment.h"
+
+typedef struct {
+    void *host;
+    size_t bytes;
+    CUdeviceptr device;
+} rlx_pinned;
+
+/* One of all zeros may be closed, and so may one whose opening failed. */
+rlxResult_t rlx_pinned_open(rlx_pinned *pinned, const rlx_segment *segment);
+void rlx_pinned_close(rlx_pinned *pinned);
+
+#endif
