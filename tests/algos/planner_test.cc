@@ -1,0 +1,391 @@
+// Which algorithm a call gets, and how its bytes are cut to fit the links.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+extern "C" {
+#include "algos/algorithm.h"
+#include "algos/cut.h"
+#include "algos/geometry.h"
+#include "algos/planner.h"
+#include "base/error.h"
+}
+
+namespace {
+
+constexpr size_t host_budget = 16 * RLX_MIB, device_budget = 30 * RLX_MIB;
+constexpr rlx_fabric fabrics[] = {RLX_FABRIC_HOST, RLX_FABRIC_GPU_PEER, RLX_FABRIC_GPU_PINNED};
+
+rlx_topology job(int nodes, int per_node, rlx_fabric fabric = RLX_FABRIC_HOST, int crowding = 1)
+{
+    return {nodes * per_node, nodes, crowding, fabric,
+            fabric == RLX_FABRIC_HOST ? rlx_geometry_host(per_node, host_budget)
+                                      : rlx_geometry_device(per_node, device_budget, 16)};
+}
+
+std::vector<rlx_topology> jobs()
+{
+    std::vector<rlx_topology> all;
+    for (const rlx_fabric fabric : fabrics)
+        for (const int nodes : {1, 2, 7, 64, 512})
+            for (const int per_node : {1, 2, 3, 8, 64})
+                all.push_back(job(nodes, per_node, fabric));
+    all.push_back(job(1, 8, RLX_FABRIC_HOST, 4));
+    return all;
+}
+
+rlx_settings forcing(const char *algo, bool reproducible = false)
+{
+    rlx_settings settings = {};
+    snprintf(settings.algo, sizeof settings.algo, "%s", algo);
+    settings.reproducible = reproducible;
+    return settings;
+}
+
+std::string choice(const rlx_topology &topology, rlx_call_kind kind, uint64_t bytes,
+                   const rlx_settings &settings = forcing("auto"))
+{
+    const int index = rlx_planner_choose(&topology, &settings, kind, bytes, nullptr);
+    return rlx_algorithm_at(rlx_calls[kind].collective, index)->name;
+}
+
+// Calls `visit(kind, algorithm)` for each algorithm of each collective.
+template <typename Visit> void for_each_variant(const Visit &visit)
+{
+    for (int c = 0; c < RLX_COLLECTIVES; c++)
+        for (int i = 0; const auto *a = rlx_algorithm_at(static_cast<rlxCollective_t>(c), i); i++)
+            visit(static_cast<rlx_call_kind>(c), *a);
+}
+
+TEST(Planner, ObeysAForcedAlgorithm)
+{
+    for_each_variant([](rlx_call_kind kind, const rlx_algorithm &a) {
+        const rlx_settings settings = forcing(a.name);
+        EXPECT_EQ(rlx_planner_check(&settings), rlxSuccess);
+        EXPECT_EQ(choice(job(1, 8), kind, 64, settings), a.name);
+        if (!a.variants[kind].whole) {
+            EXPECT_EQ(choice(job(1, 8), kind, 1 << 30, settings), a.name);
+        }
+    });
+}
+
+TEST(Planner, RefusesAnUnknownAlgorithmAndListsTheKnownOnes)
+{
+    const rlx_settings settings = forcing("rign");
+    ASSERT_EQ(rlx_planner_check(&settings), rlxInvalidArgument);
+    EXPECT_TRUE(strstr(rlx_error_last(), "RLX_ALGO") && strstr(rlx_error_last(), "rign"));
+    for_each_variant([](rlx_call_kind, const rlx_algorithm &a) {
+        EXPECT_TRUE(strstr(rlx_error_last(), a.name)) << a.name;
+    });
+}
+
+TEST(Planner, FallsBackWhereTheForcedAlgorithmDoesNotApply)
+{
+    const auto falls_back = [](const char *algo, const rlx_topology &t, rlx_call_kind kind,
+                               uint64_t bytes) {
+        const std::string got = choice(t, kind, bytes, forcing(algo));
+        return got != algo && got == choice(t, kind, bytes);
+    };
+    const rlx_topology eight = job(1, 8);
+    const uint64_t slot = eight.geometry.slot_bytes[RLX_LINK_MAIN];
+    EXPECT_TRUE(falls_back("ring", eight, RLX_ALLTOALL, 64));
+    EXPECT_FALSE(falls_back("oneshot", job(1, 64), RLX_ALLREDUCE, 64));
+    EXPECT_TRUE(falls_back("oneshot", job(1, 65), RLX_ALLREDUCE, 64));
+    EXPECT_FALSE(falls_back("halving", eight, RLX_ALLGATHER, slot));
+    EXPECT_TRUE(falls_back("halving", eight, RLX_ALLGATHER, slot + 8));
+    EXPECT_TRUE(falls_back("halving", eight, RLX_ALLGATHERV, 64));
+    EXPECT_TRUE(falls_back("tree", eight, RLX_GATHERV, 64));
+}
+
+// In these calls only the root, or nobody, knows the size of every block.
+TEST(Planner, ChoosesAlikeOnRanksThatSeeDifferentSizes)
+{
+    for (const rlx_topology &t : jobs())
+        for (const rlx_call_kind kind : {RLX_ALLTOALLV, RLX_GATHERV, RLX_SCATTERV})
+            for (uint64_t bytes = 1; bytes <= 1 << 30; bytes *= 32)
+                ASSERT_EQ(choice(t, kind, bytes), choice(t, kind, 0));
+}
+
+TEST(Planner, ReducesInRankOrderInReproducibleMode)
+{
+    for (const char *forced : {"auto", "ring", "tree", "halving"})
+        for (const rlx_topology &t : jobs())
+            for (const auto kind :
+                 {RLX_ALLREDUCE, RLX_REDUCE, RLX_REDUCESCATTER, RLX_REDUCESCATTERV})
+                for (uint64_t bytes = 1; bytes <= 1 << 30; bytes *= 32) {
+                    const std::string name = choice(t, kind, bytes, forcing(forced, true));
+                    const rlx_algorithm *a = rlx_algorithm_find(name.c_str());
+                    ASSERT_TRUE(a->variants[rlx_calls[kind].collective].rank_order) << name;
+                }
+    EXPECT_EQ(choice(job(1, 8), RLX_BROADCAST, 64, forcing("ring", true)), "ring");
+}
+
+TEST(Planner, GoesFromLatencyToBandwidthAsMessagesGrow)
+{
+    for (const rlx_fabric fabric : fabrics) {
+        SCOPED_TRACE(fabric);
+        const std::string large = choice(job(1, 8, fabric), RLX_ALLREDUCE, 1 << 30);
+        EXPECT_EQ(choice(job(1, 8, fabric), RLX_ALLREDUCE, 8), "oneshot");
+        EXPECT_TRUE(large == "direct" || large == "ring") << large;
+
+        const rlx_topology many = job(64, 8, fabric);
+        for (const auto &[kind, small] : {std::pair{RLX_ALLREDUCE, "tree"},
+                                          {RLX_BROADCAST, "tree"},
+                                          {RLX_REDUCE, "tree"},
+                                          {RLX_ALLGATHER, "halving"},
+                                          {RLX_REDUCESCATTER, "halving"}}) {
+            EXPECT_EQ(choice(many, kind, 4096), small) << rlx_calls[kind].function;
+            EXPECT_EQ(choice(many, kind, uint64_t{16} << 30), "ring") << rlx_calls[kind].function;
+        }
+    }
+}
+
+TEST(Planner, HasAUseForEveryAlgorithm)
+{
+    for_each_variant([](rlx_call_kind kind, const rlx_algorithm &a) {
+        std::set<std::string> chosen;
+        for (const rlx_topology &t : jobs())
+            for (uint64_t bytes = 8; t.nranks > 1 && bytes <= uint64_t{8} << 30; bytes *= 4)
+                chosen.insert(choice(t, kind, bytes));
+        EXPECT_TRUE(chosen.count(a.name)) << a.name << " for " << rlx_calls[kind].function;
+    });
+}
+
+TEST(Planner, ChoosesTheLowestOfEstimatesThatAreFiniteAndGrow)
+{
+    const rlx_settings settings = forcing("auto");
+    for (const rlx_topology &t : jobs()) {
+        for (int c = 0; c < RLX_COLLECTIVES; c++) {
+            SCOPED_TRACE(std::string(rlx_collective_names[c]) + " on " + std::to_string(t.nranks));
+            rlxPlan_t smaller = {}, plan = {};
+            for (uint64_t bytes = 0; bytes <= uint64_t{1} << 40; bytes = bytes ? bytes * 4 : 1) {
+                const int chosen =
+                    rlx_planner_choose(&t, &settings, static_cast<rlx_call_kind>(c), bytes, &plan);
+                ASSERT_GT(plan.microseconds[chosen], 0);
+                for (int i = 0; i < plan.ncandidates; i++) {
+                    const double time = plan.microseconds[i];
+                    ASSERT_TRUE(std::isfinite(time));
+                    ASSERT_TRUE(time == -1 || time >= plan.microseconds[chosen]);
+                    ASSERT_TRUE(time == -1 || time >= smaller.microseconds[i]) << bytes;
+                    ASSERT_TRUE(time == -1 || bytes < 1 << 30 || time > smaller.microseconds[i]);
+                }
+                smaller = plan;
+            }
+        }
+    }
+}
+
+struct Planner {
+    rlx_planner state = {};
+    Planner(const rlx_topology &t, const rlx_settings &s) { rlx_planner_init(&state, &t, &s, 2); }
+    Planner(const Planner &) = delete;
+    ~Planner() { rlx_planner_free(&state); }
+};
+
+auto fields(const rlx_cut &c)
+{
+    return std::tuple(c.total, c.stride, c.rounds, c.slot_bytes, c.packet_bytes, c.channels,
+                      c.batch, c.lends, c.flags);
+}
+
+TEST(Planner, CachedPlansEqualFreshOnes)
+{
+    const rlx_topology t = job(1, 5);
+    const rlx_settings settings = forcing("auto");
+    Planner warm(t, settings);
+    std::mt19937 random(1);
+    // More distinct calls than the cache holds, and few enough that many hit.
+    for (int i = 0; i < 5000; i++) {
+        const auto kind = static_cast<rlx_call_kind>(random() % RLX_CALL_KINDS);
+        const bool rooted = rlx_calls[kind].only_root_sends || rlx_calls[kind].only_root_receives;
+        const int root = rooted || rlx_is_p2p(kind) ? static_cast<int>(random() % 5) : 0;
+        const uint64_t bytes = (uint64_t{1} << random() % 12 * 2) / 2 * 5;
+        Planner cold(t, settings);
+        const rlx_plan *cached;
+        rlx_plan fresh;
+        ASSERT_EQ(rlx_planner_get(&warm.state, kind, root, bytes, &cached), rlxSuccess);
+        ASSERT_EQ(rlx_planner_fill(&cold.state, kind, root, bytes, &fresh), rlxSuccess);
+        ASSERT_TRUE(fields(cached->cut) == fields(fresh.cut));
+        ASSERT_EQ(cached->schedule->bytes, fresh.schedule->bytes);
+        const auto *a = reinterpret_cast<const char *>(cached->schedule);
+        ASSERT_TRUE(std::equal(a, a + fresh.schedule->bytes,
+                               reinterpret_cast<const char *>(fresh.schedule)));
+    }
+}
+
+using Range = std::pair<uint64_t, uint64_t>; // start and size
+
+// Walks every channel of every lane, and gives each step's slices.
+void walk(const rlx_schedule *s, const rlx_cut &cut, const rlx_geometry &g, const rlx_block *blocks,
+          std::vector<std::vector<Range>> &slices)
+{
+    slices.resize(s->lane_start[RLX_MAX_LANES]);
+    for (unsigned lane = 0; lane < s->nlanes; lane++) {
+        for (unsigned channel = 0; channel < cut.channels; channel++) {
+            rlx_cursor at = rlx_walk_start(s, lane);
+            rlx_slice slice = {};
+            while (rlx_walk_seek(&at, s, lane, &cut, blocks, channel, &slice) == RLX_WALK_MOVE) {
+                const uint64_t start =
+                    cut.flags & RLX_CUT_RECV_HAS_ALL ? slice.recv_at : slice.send_at;
+                ASSERT_LE(slice.bytes,
+                          slice.packets ? g.packet_bytes : g.slot_bytes[s->link_class]);
+                ASSERT_LT(at.sub, g.depth / 2);
+                slices[at.step].emplace_back(start, slice.bytes);
+                rlx_walk_advance(&at, RLX_WALK_MOVE, &slice);
+            }
+        }
+    }
+}
+
+void expect_tiling(std::vector<Range> &slices, Range chunk)
+{
+    // An empty chunk still sends one header, which is how ranks compare their calls.
+    ASSERT_TRUE(chunk.second || slices.size() == 1);
+    std::sort(slices.begin(), slices.end());
+    uint64_t next = chunk.first;
+    for (const Range &slice : slices) {
+        ASSERT_EQ(slice.first, next);
+        ASSERT_EQ((slice.first - chunk.first) % 64, 0U) << "a slice would split an element";
+        ASSERT_TRUE(slice.second || !chunk.second);
+        next += slice.second;
+    }
+    ASSERT_EQ(next, chunk.first + chunk.second);
+}
+
+std::vector<uint64_t> sizes_around_boundaries(const rlx_geometry &g, uint32_t slot)
+{
+    const uint64_t packets = g.packet_bytes, channels = g.channels;
+    std::vector<uint64_t> sizes = {0};
+    for (const uint64_t edge : {uint64_t{256}, packets / 2, packets, 2 * packets, uint64_t{slot},
+                                uint64_t{slot} * g.depth + 1000})
+        for (const uint64_t size : {edge, edge * channels})
+            if (size)
+                sizes.insert(sizes.end(), {size - 1, size, size + 1, size / 3 * 2});
+    return sizes;
+}
+
+std::vector<rlx_geometry> geometries(int n)
+{
+    std::vector<rlx_geometry> all = {rlx_geometry_host(n, 1), rlx_geometry_host(n, host_budget)};
+    for (const size_t budget : {size_t{1}, RLX_MIB, 5 * RLX_MIB, device_budget, 1024 * RLX_MIB})
+        for (const int channels : {1, 3, 16, 64})
+            all.push_back(rlx_geometry_device(n, budget, channels));
+    return all;
+}
+
+void check_walk(rlx_call_kind kind, const rlx_schedule *s, const rlx_geometry &g, uint64_t total)
+{
+    const rlx_cut cut = rlx_cut_make(kind, s, &g, total, 0);
+    std::vector<std::vector<Range>> slices;
+    ASSERT_GE(cut.stride * s->nchunks, total);
+    walk(s, cut, g, nullptr, slices);
+    for (size_t i = 0; i < slices.size(); i++) {
+        const rlx_step &one = rlx_schedule_steps(s)[i];
+        const uint64_t start = std::min(total, one.chunk * cut.stride),
+                       end = std::min(total, (one.chunk + one.span) * cut.stride);
+        expect_tiling(slices[i], {start, end - start});
+    }
+}
+
+std::unique_ptr<rlx_schedule, decltype(&free)> schedule_of(const rlx_algorithm &a,
+                                                           rlx_call_kind kind, int n)
+{
+    rlx_schedule *s = nullptr;
+    EXPECT_EQ(rlx_algorithm_build(&a, rlx_calls[kind].collective, {0, n, 0}, &s), rlxSuccess);
+    return {s, free};
+}
+
+TEST(Walk, SlicesTileEachChunkOnceAndFitTheirSlots)
+{
+    constexpr int n = 3;
+    for_each_variant([](rlx_call_kind kind, const rlx_algorithm &a) {
+        const auto s = schedule_of(a, kind, n);
+        const bool is_message = rlx_calls[kind].send == RLX_HOLDS_MESSAGE;
+        for (const rlx_geometry &g : geometries(n)) {
+            for (const uint64_t size : sizes_around_boundaries(g, g.slot_bytes[s->link_class])) {
+                for (const uint64_t total : {size * s->nchunks, is_message ? size : size / n * n}) {
+                    if (a.variants[kind].whole && total > g.slot_bytes[RLX_LINK_MAIN])
+                        continue;
+                    check_walk(kind, s.get(), g, total);
+                    ASSERT_FALSE(testing::Test::HasFailure())
+                        << a.name << ", " << rlx_calls[kind].function << ", " << total << " bytes, "
+                        << g.channels << " channels, slots of " << g.slot_bytes[s->link_class];
+                }
+            }
+        }
+    });
+}
+
+TEST(Walk, SlicesTileBlocksOfDifferentSizes)
+{
+    constexpr int n = 5;
+    const auto s = schedule_of(*rlx_algorithm_find("ring"), RLX_ALLGATHERV, n);
+    std::mt19937 random(2);
+    for (const rlx_geometry &g : geometries(n)) {
+        const auto sizes = sizes_around_boundaries(g, g.slot_bytes[RLX_LINK_MAIN]);
+        for (int round = 0; round < 50; round++) {
+            rlx_block blocks[n];
+            uint64_t total = 0, largest = 0;
+            for (rlx_block &block : blocks) {
+                const uint64_t bytes = sizes[random() % sizes.size()];
+                block = {0, bytes, total, bytes};
+                total += bytes;
+                largest = std::max(largest, bytes);
+            }
+            std::vector<std::vector<Range>> slices;
+            walk(s.get(), rlx_cut_make(RLX_ALLGATHERV, s.get(), &g, total, largest), g, blocks,
+                 slices);
+            for (size_t i = 0; i < slices.size(); i++) {
+                const rlx_block &block = blocks[rlx_schedule_steps(s.get())[i].chunk];
+                expect_tiling(slices[i], {block.recv_at, block.recv_bytes});
+            }
+            ASSERT_FALSE(HasFailure()) << g.channels << " channels, round " << round;
+        }
+    }
+}
+
+// What one rank holds for its incoming links: each slot has a header line, packets and bulk.
+uint64_t footprint(const rlx_geometry &g, int n)
+{
+    uint64_t bytes = 0;
+    for (const uint32_t slot : g.slot_bytes)
+        bytes += RLX_LINE + 2 * g.packet_bytes + slot;
+    return bytes * g.depth * g.channels * (n - 1);
+}
+
+TEST(Geometry, FitsItsBudget)
+{
+    for (int n = 2; n <= 8; n++) {
+        for (size_t budget = RLX_MIB / 4; budget <= 1024 * RLX_MIB; budget += budget / 7) {
+            ASSERT_LE(footprint(rlx_geometry_host(n, budget), n), budget) << n << " ranks";
+            for (const int channels : {1, 3, 16, 64}) {
+                // Below what the smallest slots take, the budget is exceeded by design.
+                const uint64_t least = footprint(rlx_geometry_device(n, 1, channels), n);
+                ASSERT_LE(footprint(rlx_geometry_device(n, budget, channels), n),
+                          std::max<uint64_t>(budget, least))
+                    << n << " ranks, " << channels << " channels";
+            }
+        }
+        EXPECT_LE(footprint(rlx_geometry_device(n, device_budget, 64), n), device_budget);
+    }
+}
+
+// A schedule that uses main and twin links cuts its slices to the twin's size.
+TEST(Geometry, HasNoMainSlotSmallerThanATwin)
+{
+    for (int n = 1; n <= 256; n++)
+        for (const rlx_geometry &g : geometries(n))
+            ASSERT_LE(g.slot_bytes[RLX_LINK_TWIN], g.slot_bytes[RLX_LINK_MAIN]);
+}
+
+} // namespace
