@@ -40,7 +40,4 @@ elseif(RLX_SANITIZE MATCHES address)
   target_compile_definitions(simgpu PRIVATE SIMGPU_ASAN)
 endif()
 
-file(GLOB collective CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/device/kernel/collective.cu)
-if(collective)
-  simgpu_add_kernel(simgpu ${collective})
-endif()
+simgpu_add_kernel(simgpu ${PROJECT_SOURCE_DIR}/src/device/kernel/collective.cu)
