@@ -149,7 +149,7 @@ bool rlx_parse_int(const char *text, int *value)
 {
     double number;
     const char *rest;
-    if (!parse_decimal(skip_spaces(text), &number, &rest) || *rest || number > INT_MAX)
+    if (!parse_decimal(skip_spaces(text), &number, &rest) || *rest || !(number <= INT_MAX))
         return false;
     *value = (int)number;
     return *value == number;

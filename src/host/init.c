@@ -91,13 +91,13 @@ static rlxResult_t prepare(rlx_init *init, const char *function, const rlxConfig
 static rlxResult_t prepare_join(rlx_init *init, const char *function, const rlxConfig_t *config)
 {
     RLX_TRY(rlx_check_not_in_callback(function));
+    RLX_TRY(rlx_settings_load(&init->settings));
     if (init->nranks < 1 || init->nranks > RLX_MAX_NODE_RANKS)
         return RLX_REFUSE("%s: nranks is %d, but a communicator has 1 to %d ranks", function,
                           init->nranks, RLX_MAX_NODE_RANKS);
     if (init->rank < 0 || init->rank >= init->nranks)
         return RLX_REFUSE("%s: rank %d is out of range for %d ranks", function, init->rank,
                           init->nranks);
-    RLX_TRY(rlx_settings_load(&init->settings));
     return prepare(init, function, config);
 }
 
@@ -150,6 +150,7 @@ static rlxResult_t prepare_all(rlx_init *inits, rlxComm_t *comms, int nranks, co
         inits[rank] = (rlx_init){.out = &comms[rank], .rank = rank, .nranks = nranks};
         RLX_TRY(prepare_join(&inits[rank], "rlxCommInitAll", &config));
     }
+    RLX_TRY(rlx_bootstrap_check_room(nranks, &settings));
     RLX_TRY(rlx_ticket_issue(&settings, &inits[0].ticket));
     for (int rank = 1; rank < nranks; rank++)
         inits[rank].ticket = inits[0].ticket;
@@ -175,11 +176,22 @@ rlxResult_t rlxCommInitAll(rlxComm_t *comms, int nranks, const int *devices)
     return result;
 }
 
+/* Tells rank 0, if it is listening yet, why this rank stays away. Returns `result`. */
+static rlxResult_t excuse_to_rank_zero(rlx_init *init, rlxResult_t result)
+{
+    rlx_error_keep(&init->error, result);
+    if (init->rank != 0 && rlx_launcher_ticket(&init->settings, &init->ticket) == rlxSuccess)
+        rlx_init_cancel(init, 1, result);
+    return rlx_error_raise(&init->error);
+}
+
 static rlxResult_t prepare_from_environment(rlx_init *init, const rlxConfig_t *config)
 {
     RLX_TRY(rlx_settings_load(&init->settings));
     RLX_TRY(rlx_launcher_place(&init->settings, &init->rank, &init->nranks));
-    RLX_TRY(prepare_join(init, "rlxCommInitEnv", config));
+    const rlxResult_t result = prepare_join(init, "rlxCommInitEnv", config);
+    if (result != rlxSuccess)
+        return excuse_to_rank_zero(init, result);
     if (init->nranks == 1)
         return rlx_ticket_issue(&init->settings, &init->ticket);
     RLX_TRY(rlx_launcher_ticket(&init->settings, &init->ticket));

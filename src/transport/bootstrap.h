@@ -23,6 +23,10 @@ typedef struct {
 rlxResult_t rlx_bootstrap_join(rlx_bootstrap *b, const rlx_ticket *ticket, int rank, int nranks,
                                const rlx_settings *settings, bool patient);
 
+/* Fails unless this process has the descriptors for a root and `nranks` ranks to join at once.
+ * Running out half-way would leave none to tell the waiting ranks with. */
+rlxResult_t rlx_bootstrap_check_room(int nranks, const rlx_settings *settings);
+
 /* Tells the root, if it can be reached, that this caller will not join, and the thread's last
  * error. */
 void rlx_bootstrap_excuse(const rlx_ticket *ticket, int rank, rlxResult_t result);

@@ -26,14 +26,42 @@ static void init(rlx_bootstrap *b, int rank, int nranks, const rlx_settings *set
         b->children[b->nchildren++] = -1;
 }
 
+static rlxResult_t check_room(int count)
+{
+    const int errnum = rlx_socket_check_room(count);
+    if (errnum)
+        return RLX_FAIL_ERRNO(errnum, "init needs %d more descriptors (ulimit -n)", count);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_bootstrap_check_room(int nranks, const rlx_settings *settings)
+{
+    rlx_address address;
+    int doors = 1;
+    RLX_TRY(rlx_address_choose(settings, &address));
+    for (int i = 0; i < RLX_MAX_ENDPOINTS; i++)
+        doors += address.endpoints[i].family != 0;
+    /* The root and each rank listen. Both ends of a rank's connections are here: the one to its
+     * parent, and one at a time with the root. */
+    return check_room((nranks + 1) * (doors + 4));
+}
+
+/* A rank that ran out of descriptors for its `connections` later on could tell nobody, and its
+ * neighbours in the tree would wait for it. */
 static rlxResult_t start_listening(joiner *j, const rlx_secret *secret,
-                                   const rlx_settings *settings)
+                                   const rlx_settings *settings, int connections)
 {
     j->greeting = (rlx_greeting){*secret, RLX_VERSION_CODE, .process = rlx_process_token(),
                                  .timeout = settings->timeout};
     RLX_TRY(rlx_address_choose(settings, &j->greeting.address));
     j->greeting.address.node = rlx_node_key(settings);
-    return rlx_listener_open(&j->greeting.address, secret, &j->listener);
+    RLX_TRY(rlx_listener_open(&j->greeting.address, secret, &j->listener));
+    const rlxResult_t result = check_room(connections);
+    if (result != rlxSuccess) {
+        rlx_listener_close(j->listener);
+        j->listener = NULL;
+    }
+    return result;
 }
 
 static rlxResult_t call_parent(rlx_bootstrap *b, joiner *j, const rlx_address *parent)
@@ -148,7 +176,8 @@ rlxResult_t rlx_bootstrap_join(rlx_bootstrap *b, const rlx_ticket *ticket, int r
 {
     joiner j = {0};
     init(b, rank, nranks, settings);
-    rlxResult_t result = start_listening(&j, &ticket->secret, settings);
+    /* Beside its children, a rank talks to its parent and the root. */
+    rlxResult_t result = start_listening(&j, &ticket->secret, settings, b->nchildren + 2);
     if (result != rlxSuccess)
         rlx_bootstrap_excuse(ticket, rank, result);
     if (result == rlxSuccess)
@@ -215,7 +244,7 @@ rlxResult_t rlx_bootstrap_split(rlx_bootstrap *b, rlx_bootstrap *parent, int col
     if (result == rlxSuccess)
         result = rlx_random(&me.secret, sizeof me.secret);
     if (result == rlxSuccess && color >= 0)
-        result = start_listening(&j, &me.secret, settings);
+        result = start_listening(&j, &me.secret, settings, 1 + (int)log2(parent->nranks));
     me.address = j.greeting.address;
     result = rlx_bootstrap_agree(parent, "rlxCommSplit", result);
     if (result == rlxSuccess)

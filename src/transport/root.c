@@ -27,6 +27,7 @@ typedef struct {
     uint64_t node;
     int nranks, first_rank; /* as the first to arrive has it; 0 ranks until then */
     int heard;
+    int awaited; /* the highest count that any rank has given */
     member *members;
     double deadline, timeout;
     rlx_error failure;
@@ -99,10 +100,21 @@ static rlxResult_t enrol(root *r, const rlx_greeting *hello)
     return rlxSuccess;
 }
 
+static void stop_listening(root *r)
+{
+    rlx_listener_close(r->listener);
+    r->listener = NULL;
+}
+
 static void hear_hello(root *r, const rlx_greeting *hello, int fd)
 {
     const double now = rlx_now();
     r->heard++;
+    if (hello->nranks > r->awaited)
+        r->awaited = hello->nranks;
+    /* Before any rank can return, so that the port is free and a reused ID fails at once. */
+    if (r->heard >= r->awaited)
+        stop_listening(r);
     if (r->failure.result == rlxSuccess)
         fail(r, enrol(r, hello));
     if (hello->process == r->refusal.process && hello->rank == r->refusal.rank)
@@ -110,11 +122,6 @@ static void hear_hello(root *r, const rlx_greeting *hello, int fd)
     r->timeout = fmin(r->timeout, hello->timeout);
     r->deadline = now + r->timeout;
     r->refusal_deadline = now + RETRY_SECONDS;
-    if (r->heard == r->nranks && r->failure.result == rlxSuccess) {
-        /* Before any rank can return, so that a second use of the ID fails at once. */
-        rlx_listener_close(r->listener);
-        r->listener = NULL;
-    }
     rlx_socket_send(fd, &r->failure, sizeof r->failure, now + REPLY_SECONDS);
 }
 
@@ -133,7 +140,7 @@ static rlxResult_t report_missing(const root *r)
 /* After a failure it stays until the deadline, to give latecomers the reason. */
 static void serve(root *r)
 {
-    while (r->heard < r->nranks || r->heard == 0) {
+    while (r->heard < r->awaited || r->heard == 0) {
         const bool refused =
             r->heard && r->refusal.error.result != rlxSuccess && r->failure.result == rlxSuccess;
         rlx_greeting greeting;
@@ -143,10 +150,13 @@ static void serve(root *r)
             &fd);
 
         if (errnum == ETIMEDOUT && refused) {
+            if (++r->heard >= r->awaited)
+                stop_listening(r);
             fail(r, RLX_FAIL(rlxRemoteError, "rank %d could not join: %.400s", r->refusal.rank,
                              r->refusal.error.message));
-            r->heard++;
         } else if (errnum) {
+            /* If descriptors ran out, telling the ranks needs the listener's. */
+            stop_listening(r);
             if (r->failure.result == rlxSuccess)
                 fail(r, errnum == ETIMEDOUT
                             ? report_missing(r)

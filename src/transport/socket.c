@@ -8,6 +8,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -24,6 +25,20 @@ void rlx_socket_close(int *fd)
     if (*fd >= 0)
         close(*fd);
     *fd = -1;
+}
+
+int rlx_socket_check_room(int count)
+{
+    int *fds = malloc(count * sizeof *fds);
+    int opened = 0;
+    while (fds && opened < count &&
+           (fds[opened] = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) >= 0)
+        opened++;
+    const int errnum = opened < count ? errno : 0;
+    while (opened > 0)
+        close(fds[--opened]);
+    free(fds);
+    return errnum;
 }
 
 static int await(int fd, short events, double deadline)
@@ -52,6 +67,19 @@ bool rlx_socket_adopt(int fd, int family)
     return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0 && peer.uid == geteuid();
 }
 
+/* While nobody listens on a port of this machine, TCP may give that port to the caller, which then
+ * talks to itself and keeps the listener from binding. */
+static bool met_itself(int fd, const rlx_sockaddr *to)
+{
+    rlx_sockaddr own = {.bytes = sizeof own.storage};
+    if (getsockname(fd, (struct sockaddr *)&own.storage, &own.bytes) != 0 ||
+        own.bytes != to->bytes || memcmp(&own.storage, &to->storage, own.bytes) != 0)
+        return false;
+    const struct linger reset = {.l_onoff = 1}; /* or TIME_WAIT would hold the port */
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    return true;
+}
+
 static int connect_to(int fd, const rlx_sockaddr *to, double deadline)
 {
     int errnum;
@@ -66,6 +94,8 @@ static int connect_to(int fd, const rlx_sockaddr *to, double deadline)
         socklen_t bytes = sizeof errnum;
         getsockopt(fd, SOL_SOCKET, SO_ERROR, &errnum, &bytes);
     }
+    if (!errnum && met_itself(fd, to))
+        return ECONNREFUSED;
     if (!errnum && !rlx_socket_adopt(fd, to->storage.ss_family))
         return EACCES;
     return errnum;

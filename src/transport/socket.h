@@ -20,6 +20,9 @@ int rlx_socket_receive_fd(int fd, int *passed, double deadline);
 /* Prepares a new connection; false if it is a local one from another user. */
 bool rlx_socket_adopt(int fd, int family);
 
+/* Whether this process could open `count` more descriptors now. */
+int rlx_socket_check_room(int count);
+
 /* Accepts -1, and leaves -1. */
 void rlx_socket_close(int *fd);
 
