@@ -19,9 +19,8 @@
 /* Memory that one process's threads share, and with --ranks all processes. */
 struct perf_board {
     size_t bytes;
-    int sharers;
-    atomic_int arrived;
-    _Alignas(64) atomic_uint meetings;
+    unsigned sharers;
+    _Alignas(64) atomic_ullong arrivals; /* at all meetings so far */
     _Alignas(64) char notes[][PERF_NOTE_BYTES];
 };
 
@@ -125,15 +124,11 @@ perf_member perf_job_member(const perf_job *job, int thread)
  * who arrive together also leave together: waking from a sleep takes hundreds of small calls. */
 static void meet(perf_board *board)
 {
-    const unsigned meeting = atomic_load(&board->meetings);
-
-    if (atomic_fetch_add(&board->arrived, 1) == board->sharers - 1) {
-        atomic_store(&board->arrived, 0);
-        atomic_store(&board->meetings, meeting + 1);
-        return;
-    }
+    const unsigned long long meeting = atomic_fetch_add(&board->arrivals, 1) / board->sharers;
+    const unsigned long long complete = (meeting + 1) * board->sharers;
     const double start = perf_seconds();
-    while (atomic_load(&board->meetings) == meeting) {
+
+    while (atomic_load(&board->arrivals) < complete) {
         const double waited = perf_seconds() - start;
         if (waited > 1e-3)
             nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
