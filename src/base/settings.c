@@ -77,7 +77,8 @@ static const setting table[] = {
      .help = "For rlxCommInitEnv: the number of ranks, if no launcher gives it."},
 };
 
-#define FOR_EACH_SETTING(s) for (const setting *s = table; (s) < table + RLX_COUNT_OF(table); (s)++)
+#define FOR_EACH_SETTING(s)                                                                        \
+    for (const setting *(s) = table; (s) < table + RLX_COUNT_OF(table); (s)++)
 
 static bool is_text(const setting *s)
 {
@@ -201,7 +202,7 @@ static void store_number(const setting *s, rlx_settings *settings, double value)
 static rlxResult_t parse(const setting *s, rlx_settings *settings, const char *given,
                          bool from_config)
 {
-    char text[RLX_SETTING_TEXT];
+    char text[RLX_SETTING_TEXT] = "";
     const char *start = skip_spaces(given);
     size_t length = strlen(start);
     while (length && isspace((unsigned char)start[length - 1]))
@@ -212,7 +213,6 @@ static rlxResult_t parse(const setting *s, rlx_settings *settings, const char *g
         return refuse(s, from_config, given);
     for (size_t i = 0; i < length; i++)
         text[i] = s->kind == WORD ? (char)tolower((unsigned char)start[i]) : start[i];
-    text[length] = '\0';
 
     double value;
     if (is_text(s))
