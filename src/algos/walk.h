@@ -138,6 +138,11 @@ RLX_INLINE void rlx_walk_advance(rlx_cursor *at, rlx_walk found, const rlx_slice
     }
 }
 
+/* The bytes from each buffer's start to the end of what a call touches. */
+typedef struct {
+    uint64_t send, recv;
+} rlx_reach;
+
 /* One call on one rank, with all that an executor needs beside the schedule and the blocks. */
 typedef struct {
     uint64_t send, recv;

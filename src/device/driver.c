@@ -93,3 +93,19 @@ rlxResult_t rlx_driver_pin(void *host, size_t bytes, CUdeviceptr *device)
         rlx_cu.MemHostUnregister(host);
     return result;
 }
+
+static RLX_THREAD_LOCAL CUstreamCaptureMode mode_before_setup;
+
+rlxResult_t rlx_driver_begin_setup(CUcontext context)
+{
+    RLX_TRY(rlx_driver_enter(context));
+    mode_before_setup = CU_STREAM_CAPTURE_MODE_RELAXED;
+    rlx_cu.ThreadExchangeStreamCaptureMode(&mode_before_setup);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_driver_end_setup(rlxResult_t result)
+{
+    rlx_cu.ThreadExchangeStreamCaptureMode(&mode_before_setup);
+    return rlx_driver_leave(result);
+}

@@ -47,6 +47,7 @@
     X(StreamGetCtx, 9020)                                                                          \
     X(StreamWaitEvent, 3020)                                                                       \
     X(StreamGetCaptureInfo, 11030)                                                                 \
+    X(ThreadExchangeStreamCaptureMode, 10010)                                                      \
     X(EventCreate, 2000)                                                                           \
     X(EventDestroy, 4000)                                                                          \
     X(EventRecord, 2000)                                                                           \
@@ -89,5 +90,10 @@ static inline rlxResult_t rlx_driver_leave(rlxResult_t result)
     rlx_cu.CtxPopCurrent(&left);
     return result;
 }
+
+/* The same pair, for allocating and waiting. Another thread's capture in global mode would forbid
+ * those, and be spoilt by them, although they touch no captured stream. It does not nest. */
+rlxResult_t rlx_driver_begin_setup(CUcontext context);
+rlxResult_t rlx_driver_end_setup(rlxResult_t result);
 
 #endif

@@ -25,6 +25,9 @@ rlxResult_t rlx_encoder_begin(rlx_encoder *e, const rlx_gpu_rank *me)
     const rlx_program empty = {.me = *me};
     uint32_t offset;
     e->words.count = e->schedules.count = 0;
+    e->read.count = e->written.count = 0;
+    e->collectives = 0;
+    e->gated = false;
     e->channels = 1;
     RLX_TRY(append(e, &empty, sizeof empty, &offset));
     memset(e->heads, 0, count_queues(e) * sizeof *e->heads);
@@ -65,12 +68,52 @@ static unsigned count_call_channels(const rlx_gpu_call *call, int nranks)
     return rlx_min(cut->channels, call->first_channel + most);
 }
 
+static bool touches(const rlx_footprint *f, rlx_range r)
+{
+    for (size_t i = 0; i < f->count && r.begin < r.end; i++)
+        if (r.begin < f->ranges[i].end && f->ranges[i].begin < r.end)
+            return true;
+    return false;
+}
+
+static void include(rlx_footprint *f, rlx_range r)
+{
+    rlx_range *last = &f->ranges[RLX_COUNT_OF(f->ranges) - 1];
+    if (r.begin == r.end)
+        return;
+    if (f->count < RLX_COUNT_OF(f->ranges))
+        f->ranges[f->count++] = r;
+    else
+        *last = (rlx_range){rlx_min(last->begin, r.begin), rlx_max(last->end, r.end)};
+}
+
+static uint32_t place_gate(rlx_encoder *e, const rlx_gpu_call *call)
+{
+    const rlx_operation *op = call->op;
+    const rlx_range send = {op->send, op->send + call->reach.send},
+                    recv = {op->recv, op->recv + call->reach.recv};
+    const rlx_range scalar = {op->scalar, op->scalar + op->scalar_bytes};
+    const bool conflicts = touches(&e->written, send) || touches(&e->written, scalar) ||
+                           touches(&e->written, recv) || touches(&e->read, recv);
+
+    if (conflicts)
+        e->read.count = e->written.count = 0;
+    include(&e->read, send);
+    include(&e->read, scalar);
+    include(&e->written, recv);
+    e->gated |= conflicts;
+    const uint32_t before = e->collectives++;
+    return conflicts ? before : 0;
+}
+
 rlxResult_t rlx_encoder_add(rlx_encoder *e, const rlx_gpu_call *call)
 {
     const int nranks = header(e)->me.nranks;
     rlx_item item = {.op = *call->op, .first_channel = call->first_channel};
     uint32_t offset = 0;
 
+    item.gate = call->queue == 0 ? place_gate(e, call) : 0;
+    header(e)->may_borrow |= !rlx_cut_uses_packets(&item.op.cut, item.op.cut.stride);
     RLX_TRY(append_schedule(e, call->schedule, &item.schedule));
     if (call->blocks)
         RLX_TRY(append(e, call->blocks, nranks * sizeof *call->blocks, &item.blocks));
@@ -88,6 +131,7 @@ rlxResult_t rlx_encoder_end(rlx_encoder *e)
 {
     uint32_t used = 0, offset = 0;
     header(e)->first_collective = e->heads[0];
+    header(e)->gated_blocks = e->gated && e->channels > 1 ? e->channels : 0;
     for (unsigned queue = 1; queue < count_queues(e); queue++)
         if (e->heads[queue])
             e->heads[used++] = e->heads[queue];

@@ -11,6 +11,7 @@ typedef struct {
     const rlx_block *blocks; /* one for each rank, or NULL */
     unsigned queue;          /* 0 for a collective, or else up to 2 * nranks */
     unsigned first_channel;
+    rlx_reach reach;
 } rlx_gpu_call;
 
 typedef struct {
@@ -18,11 +19,24 @@ typedef struct {
     uint32_t offset;
 } rlx_written_schedule;
 
+typedef struct {
+    uint64_t begin, end;
+} rlx_range;
+
+/* Addresses, perhaps with more than were added: when it is full, the last range grows. */
+typedef struct {
+    rlx_range ranges[64];
+    size_t count;
+} rlx_footprint;
+
 /* All zeros is an empty one. It keeps its memory from one program to the next. */
 typedef struct {
     RLX_VECTOR(uint64_t) words;
     RLX_VECTOR(rlx_written_schedule) schedules;
     uint32_t heads[1 + 2 * RLX_MAX_GPU_RANKS], tails[1 + 2 * RLX_MAX_GPU_RANKS];
+    rlx_footprint read, written; /* by the collectives since the last gate */
+    uint32_t collectives;
+    bool gated;
     unsigned channels; /* that the program needs: its number of blocks */
 } rlx_encoder;
 

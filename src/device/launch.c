@@ -53,12 +53,25 @@ static rlxResult_t fill_arguments(rlx_kernel_args *args, rlx_runner *const *runn
     return rlxSuccess;
 }
 
+/* Moves this capture's record, or else the oldest, to the front, and says whether it was found. */
+static bool recall_capture(rlx_runner *runner, cuuint64_t number)
+{
+    rlx_captured_launch *all = runner->last_captured;
+    size_t i = 0;
+    while (i + 1 < RLX_OPEN_CAPTURES && all[i].capture != number)
+        i++;
+    const rlx_captured_launch found = all[i];
+    memmove(all + 1, all, i * sizeof *all);
+    all[0] = (rlx_captured_launch){found.event, number, found.recorded && found.capture == number};
+    return all[0].recorded;
+}
+
 /* A graph's first launch of a rank gets a node that waits, at each replay, for whatever launch came
  * before; each of its launches gets one that records for those after. */
 static rlxResult_t follow_last_launch(rlx_runner *runner, CUstream stream, rlx_capture capture)
 {
-    if (capture.graph && runner->captured && runner->capture == capture.number)
-        return RLX_CU(StreamWaitEvent, stream, runner->last_captured, 0);
+    if (capture.graph && recall_capture(runner, capture.number))
+        return RLX_CU(StreamWaitEvent, stream, runner->last_captured[0].event, 0);
     return RLX_CU(StreamWaitEvent, stream, runner->last_launch,
                   capture.graph ? CU_EVENT_WAIT_EXTERNAL : 0);
 }
@@ -67,10 +80,9 @@ static rlxResult_t become_last_launch(rlx_runner *runner, CUstream stream, rlx_c
 {
     if (!capture.graph)
         return RLX_CU(EventRecord, runner->last_launch, stream);
-    runner->captured = true;
-    runner->capture = capture.number;
+    runner->last_captured[0].recorded = true;
     RLX_TRY(RLX_CU(EventRecordWithFlags, runner->last_launch, stream, CU_EVENT_RECORD_EXTERNAL));
-    return RLX_CU(EventRecord, runner->last_captured, stream);
+    return RLX_CU(EventRecord, runner->last_captured[0].event, stream);
 }
 
 static rlxResult_t relay(CUevent event, CUstream from, CUstream to)

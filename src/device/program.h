@@ -16,8 +16,9 @@
 
 /* In device memory, one for each channel. Its incoming links follow it, then its outgoing ones. */
 typedef struct {
-    uint64_t calls;  /* collectives finished; only channel 0, which is in all of them, counts */
-    uint64_t failed; /* later launches leave at once */
+    uint64_t calls;   /* collectives finished; only channel 0, which is in all of them, counts */
+    uint64_t failed;  /* later launches leave at once */
+    uint64_t reached; /* the last gate that this channel's block came to */
 } rlx_channel;
 
 /* What is the same in all of a rank's programs. */
@@ -36,6 +37,8 @@ typedef struct {
 typedef struct {
     rlx_gpu_rank me;
     uint32_t first_collective;
+    uint16_t gated_blocks;    /* how many meet at a gate; 0 if no gate is needed */
+    uint16_t may_borrow;      /* some item is large enough to be lent to this rank */
     uint32_t nqueues, queues; /* of sends or of receives: an array of their first items */
 } rlx_program;
 
@@ -44,6 +47,9 @@ typedef struct {
     uint32_t schedule, blocks;
     uint32_t next;          /* in its queue */
     uint32_t first_channel; /* the one that takes its first slice */
+    /* Blocks own different bytes of different calls. So a collective that touches the buffers of an
+     * earlier one waits until all blocks have finished this many. Otherwise 0. */
+    uint32_t gate;
 } rlx_item;
 
 /* A program in pinned memory comes after a word for each channel, which that block sets when it has

@@ -28,17 +28,24 @@ rlxResult_t rlx_runner_open(rlx_runner *runner, CUdevice device, const rlx_setti
     RLX_TRY(load_kernel(runner, device));
     RLX_TRY(RLX_CU(StreamCreate, &runner->stream, CU_STREAM_NON_BLOCKING));
     RLX_TRY(RLX_CU(EventCreate, &runner->last_launch, CU_EVENT_DISABLE_TIMING));
-    RLX_TRY(RLX_CU(EventCreate, &runner->last_captured, CU_EVENT_DISABLE_TIMING));
+    for (size_t i = 0; i < RLX_OPEN_CAPTURES; i++)
+        RLX_TRY(RLX_CU(EventCreate, &runner->last_captured[i].event, CU_EVENT_DISABLE_TIMING));
     RLX_TRY(RLX_CU(EventCreate, &runner->relay, CU_EVENT_DISABLE_TIMING));
     return rlx_pool_open(&runner->pool, settings->work_bytes);
 }
 
+static void destroy_event(CUevent event)
+{
+    if (event)
+        rlx_cu.EventDestroy(event);
+}
+
 void rlx_runner_close(rlx_runner *runner)
 {
-    const CUevent events[] = {runner->last_launch, runner->last_captured, runner->relay};
-    for (size_t i = 0; i < RLX_COUNT_OF(events); i++)
-        if (events[i])
-            rlx_cu.EventDestroy(events[i]);
+    destroy_event(runner->last_launch);
+    destroy_event(runner->relay);
+    for (size_t i = 0; i < RLX_OPEN_CAPTURES; i++)
+        destroy_event(runner->last_captured[i].event);
     if (runner->stream)
         rlx_cu.StreamDestroy(runner->stream);
     if (runner->memory)

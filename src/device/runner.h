@@ -6,6 +6,15 @@
 #include "device/encoder.h"
 #include "device/pool.h"
 
+/* How many captures may take turns with one rank's calls. */
+#define RLX_OPEN_CAPTURES 8
+
+typedef struct {
+    CUevent event;
+    cuuint64_t capture;
+    bool recorded;
+} rlx_captured_launch;
+
 typedef struct {
     rlx_gpu_rank me;
     CUmodule module;
@@ -19,10 +28,8 @@ typedef struct {
 
     /* A rank's launches never overlap, whichever streams or graphs they are in. */
     CUevent last_launch;
-    CUevent last_captured; /* the same, inside capture number `capture` */
-    cuuint64_t capture;
-    bool captured;
-    CUevent relay; /* from one stream to another */
+    rlx_captured_launch last_captured[RLX_OPEN_CAPTURES]; /* the most recent capture first */
+    CUevent relay;                                        /* from one stream to another */
 } rlx_runner;
 
 /* Loads the kernel and does everything else that could wait behind a running one. A runner of all

@@ -83,17 +83,17 @@ static rlxResult_t check_overlap(const rlx_request *r, rlx_task *task, const ext
 }
 
 static rlxResult_t lay_out(const rlx_request *r, bool sends, bool receives, rlx_task *task,
-                           rlx_reach *reach, extent *send, range *ranges)
+                           extent *send, range *ranges)
 {
     const rlx_call_info *call = &rlx_calls[r->kind];
     const int me = r->comm->node.rank, n = r->comm->node.nranks;
     extent *recv = send + n;
 
-    *reach = (rlx_reach){0};
+    task->reach = (rlx_reach){0};
     if (sends)
-        RLX_TRY(read_extents(r, &r->send, true, send, &reach->send));
+        RLX_TRY(read_extents(r, &r->send, true, send, &task->reach.send));
     if (receives)
-        RLX_TRY(read_extents(r, &r->recv, false, recv, &reach->recv));
+        RLX_TRY(read_extents(r, &r->recv, false, recv, &task->reach.recv));
     if (sends && receives && send[me].bytes != recv[me].bytes)
         return RLX_REFUSE("%s: rank %d's own block has %zu elements in send, but %zu in recv",
                           call->function, me, (size_t)send[me].bytes / rlx_types[r->type].bytes,
@@ -108,7 +108,7 @@ static rlxResult_t lay_out(const rlx_request *r, bool sends, bool receives, rlx_
 }
 
 rlxResult_t rlx_request_lay_out_blocks(const rlx_request *request, bool sends, bool receives,
-                                       rlx_task *task, rlx_reach *reach)
+                                       rlx_task *task)
 {
     const size_t n = request->comm->node.nranks;
     extent *extents = calloc(2 * n, sizeof *extents);
@@ -116,7 +116,7 @@ rlxResult_t rlx_request_lay_out_blocks(const rlx_request *request, bool sends, b
     task->blocks = malloc(n * sizeof *task->blocks);
 
     const rlxResult_t result = extents && ranges && task->blocks
-                                   ? lay_out(request, sends, receives, task, reach, extents, ranges)
+                                   ? lay_out(request, sends, receives, task, extents, ranges)
                                    : RLX_NO_MEMORY("a table of blocks");
     free(extents);
     free(ranges);

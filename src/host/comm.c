@@ -88,7 +88,7 @@ rlxResult_t rlxCommFinalize(rlxComm_t comm)
 {
     RLX_TRY(rlx_comm_check(comm, __func__));
     RLX_TRY(rlx_check_not_in_callback(__func__));
-    while (atomic_load(&comm->engine.open_handles))
+    while (atomic_load(&comm->engine.open_handles) || atomic_load(&comm->engine.finishing))
         rlx_sleep(100e-6);
     if (comm->gpu)
         RLX_TRY(rlx_health_fail(&comm->health, rlx_gpu_drain(comm)));

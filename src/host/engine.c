@@ -10,8 +10,9 @@
 #include <sched.h>
 #include <stdlib.h>
 
-/* Looks before a waiting thread starts to yield: some tens of microseconds. */
-#define SPINS 1000
+/* Looks before a waiting thread starts to yield: a few microseconds. More gains nothing, and is all
+ * lost when the scheduler has put the peer on the same core. */
+#define SPINS 100
 
 /* A loan costs a wait for its return, which a smaller chunk does not win back. */
 #define LEAST_LOAN (4 * RLX_KIB)
@@ -44,6 +45,8 @@ rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *he
 
 void rlx_engine_close(rlx_engine *engine)
 {
+    while (atomic_load(&engine->finishing))
+        rlx_sleep(50e-6);
     rlx_background_stop(engine);
     rlx_executor_close(&engine->executor);
     rlx_planner_free(&engine->planner);

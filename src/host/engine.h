@@ -28,6 +28,7 @@ typedef struct {
     unsigned spins;
     double timeout;
     atomic_size_t open_handles; /* unfinished works with a handle that have tasks here */
+    atomic_size_t finishing;    /* those in their callbacks, which closing waits for */
     atomic_size_t nbusy;        /* written by the driver alone */
     rlx_background background;
 

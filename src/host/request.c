@@ -14,7 +14,7 @@ rlxResult_t rlx_refuse_count(const rlx_request *request, size_t count)
 
 /* Sets the task's sizes and `in_place`. */
 RLX_INLINE rlxResult_t lay_out_evenly(const rlx_request *r, bool sends, bool receives,
-                                      rlx_task *task, rlx_reach *reach)
+                                      rlx_task *task)
 {
     const rlx_call_info *call = &rlx_calls[r->kind];
     const rlx_node *node = &r->comm->node;
@@ -27,12 +27,12 @@ RLX_INLINE rlxResult_t lay_out_evenly(const rlx_request *r, bool sends, bool rec
 
     task->total = total;
     task->op.signed_bytes = bytes;
-    reach->send = !sends ? 0 : call->send == RLX_HOLDS_BLOCK ? bytes : total;
-    reach->recv = !receives ? 0 : call->recv == RLX_HOLDS_BLOCK ? bytes : total;
+    task->reach.send = !sends ? 0 : call->send == RLX_HOLDS_BLOCK ? bytes : total;
+    task->reach.recv = !receives ? 0 : call->recv == RLX_HOLDS_BLOCK ? bytes : total;
 
     const uint64_t send = task->op.send, recv = task->op.recv, own = node->rank * bytes;
-    task->in_place =
-        reach->send && reach->recv && send < recv + reach->recv && recv < send + reach->send;
+    task->in_place = task->reach.send && task->reach.recv && send < recv + task->reach.recv &&
+                     recv < send + task->reach.send;
     if (!task->in_place || !send || !recv)
         return rlxSuccess;
     if (call->send == RLX_HOLDS_BLOCKS && call->recv == RLX_HOLDS_BLOCKS)
@@ -116,11 +116,10 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
     const bool is_root = r->root == r->comm->node.rank;
     const bool sends = call->send != RLX_HOLDS_NOTHING && (is_root || !call->only_root_sends);
     const bool receives = call->recv != RLX_HOLDS_NOTHING && (is_root || !call->only_root_receives);
-    rlx_reach reach;
-    RLX_TRY(call->varies ? rlx_request_lay_out_blocks(r, sends, receives, task, &reach)
-                         : lay_out_evenly(r, sends, receives, task, &reach));
-    RLX_TRY(check_buffer(r, task, "send", &op->send, reach.send, &op->send_region));
-    RLX_TRY(check_buffer(r, task, "recv", &op->recv, reach.recv, &op->recv_region));
+    RLX_TRY(call->varies ? rlx_request_lay_out_blocks(r, sends, receives, task)
+                         : lay_out_evenly(r, sends, receives, task));
+    RLX_TRY(check_buffer(r, task, "send", &op->send, task->reach.send, &op->send_region));
+    RLX_TRY(check_buffer(r, task, "recv", &op->recv, task->reach.recv, &op->recv_region));
 
     uint8_t unused;
     if (op->scalar_bytes)

@@ -23,15 +23,10 @@ typedef struct {
 /* Validates the request, then runs it or adds it to the open group. */
 rlxResult_t rlx_request_submit(const rlx_request *request);
 
-/* The bytes from a buffer's start to the end of what the call touches. */
-typedef struct {
-    uint64_t send, recv;
-} rlx_reach;
-
-/* For a call whose blocks vary: sets the task's blocks, total and `in_place`. `sends` and
+/* For a call whose blocks vary: sets the task's blocks, sizes and `in_place`. `sends` and
  * `receives` say which buffers this rank uses. */
 rlxResult_t rlx_request_lay_out_blocks(const rlx_request *request, bool sends, bool receives,
-                                       rlx_task *task, rlx_reach *reach);
+                                       rlx_task *task);
 
 rlxResult_t rlx_refuse_count(const rlx_request *request, size_t count);
 

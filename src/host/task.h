@@ -11,6 +11,7 @@ typedef struct rlx_task {
     int root;          /* or the peer of a send or receive */
     uint64_t total;    /* bytes in the whole message, as the planner takes them */
     rlx_block *blocks; /* owned; one for each rank where they vary, or else NULL */
+    rlx_reach reach;
     bool in_place;
     rlx_operation op;
 

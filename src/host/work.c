@@ -44,8 +44,10 @@ static void call_back(struct rlxWork *work, rlxWorkCallback_t callback, void *ar
 static void finish_handle(struct rlxWork *work)
 {
     /* First, since a callback may be how the application learns that it can destroy. */
-    for (size_t i = 0; i < work->nengines; i++)
+    for (size_t i = 0; i < work->nengines; i++) {
+        atomic_fetch_add(&work->engines[i]->finishing, 1);
         atomic_fetch_sub(&work->engines[i]->open_handles, 1);
+    }
 
     pthread_mutex_lock(&work->lock);
     work->callback_due = true;
@@ -54,6 +56,8 @@ static void finish_handle(struct rlxWork *work)
     if (callback)
         call_back(work, callback, work->callback_arg);
     atomic_store(&work->finished, true);
+    for (size_t i = 0; i < work->nengines; i++)
+        atomic_fetch_sub(&work->engines[i]->finishing, 1);
     drop_reference(work);
 }
 

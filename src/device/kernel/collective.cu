@@ -1,7 +1,8 @@
 /* The one kernel: it interprets schedules.
  *
- * A block is one channel of one rank, and depends only on the same channel of its peers. It goes
- * round its lanes and takes a turn on one that is ready:
+ * A block is one channel of one rank, and depends only on the same channel of its peers. (The one
+ * exception is a gate: a collective that touches an earlier one's buffers in the same program waits
+ * for all the rank's blocks.) It goes round its lanes and takes a turn on one that is ready:
  *
  *   look      the first threads each examine one end of the lane's next step
  *   barrier   with a vote; unless every end is ready, the block tries the next lane
@@ -46,7 +47,9 @@ struct Shared {
     Lane lanes[max_lanes];
     Turn turns[2];                         /* one is being signalled while the other is prepared */
     rlx_fault obstacles[2 * RLX_MAX_ENDS]; /* what holds up each end, if its result is set */
-    rlx_channel state;
+    uint64_t calls;                        /* this channel's count */
+    uint64_t gate_base;                    /* channel 0's, at the start */
+    uint64_t gate; /* what every block must reach before the collective begins; 0 once they have */
     unsigned busy_lanes, busy_collective_lanes;
 };
 
@@ -82,8 +85,8 @@ public:
                 relax();
             }
         }
-        if (thread_index() == 0)
-            global<rlx_channel>(state_address()).calls = shared_.state.calls;
+        if (thread_index() == 0 && channel_ == 0)
+            global<rlx_channel>(state_address()).calls = shared_.calls;
     }
 
 private:
@@ -99,6 +102,11 @@ private:
     RLX_DEVICE Address state_address() const
     {
         return me().channels + channel_ * me().channel_stride;
+    }
+
+    RLX_DEVICE Address reached_address(unsigned channel) const
+    {
+        return me().channels + channel * me().channel_stride + offsetof(rlx_channel, reached);
     }
 
     RLX_DEVICE rlx_gpu_link &link_of(rlx_end end, bool outgoing) const
@@ -119,12 +127,20 @@ private:
             shared_.lanes[i] = i < count ? Lane{item, rlx_walk_start(schedule, i)} : Lane{};
         shared_.busy_collective_lanes = count;
         shared_.busy_lanes += count;
+
+        const uint32_t gate = item && at<rlx_program>(0).gated_blocks ? at<rlx_item>(item).gate : 0;
+        shared_.gate = gate ? shared_.gate_base + gate : 0;
+        if (gate) /* released for gate_is_open() */
+            store_release(reached_address(channel_), shared_.gate);
     }
 
     RLX_DEVICE void start_lanes()
     {
         const rlx_program &header = at<rlx_program>(0);
-        shared_.state = global<rlx_channel>(state_address());
+        const rlx_channel &state = global<rlx_channel>(state_address());
+        shared_.calls = state.calls;
+        /* Channel 0 changes its count only after every block has been through the gates. */
+        shared_.gate_base = header.gated_blocks ? global<rlx_channel>(me().channels).calls : 0;
         shared_.busy_lanes = header.nqueues;
         start_collective(header.first_collective);
         for (unsigned i = 0; i < header.nqueues; i++)
@@ -132,7 +148,8 @@ private:
                                                 {}};
         for (rlx_fault &obstacle : shared_.obstacles)
             obstacle.result = rlxSuccess;
-        if (shared_.state.failed)
+        /* A rank that has failed may have freed what it lent. */
+        if (state.failed || (header.may_borrow && load_relaxed(me().stop)))
             shared_.busy_lanes = 0;
     }
 
@@ -143,7 +160,7 @@ private:
         shared_.lanes[lane] = {collective ? 0 : next, {}};
         shared_.busy_lanes -= collective || !next;
         if (collective && --shared_.busy_collective_lanes == 0) {
-            shared_.state.calls += channel_ == 0;
+            shared_.calls += channel_ == 0;
             start_collective(next);
         }
     }
@@ -220,6 +237,18 @@ private:
         return true;
     }
 
+    RLX_DEVICE bool gate_is_open(uint32_t call)
+    {
+        RLX_NO_UNROLL
+        for (unsigned c = thread_index(); c < at<rlx_program>(0).gated_blocks;
+             c += RLX_MIN_THREADS) {
+            if (load_relaxed(reached_address(c)) < shared_.gate)
+                return blocked(rlxTimeout, rlx_link_end(me().rank, RLX_LINK_MAIN), {0, call});
+            load_acquire(reached_address(c));
+        }
+        return true;
+    }
+
     /* Returns whether this thread's end is ready, and fills in its part of the turn. */
     RLX_DEVICE bool look(unsigned lane, Turn &turn)
     {
@@ -233,6 +262,14 @@ private:
         const bool collective = lane < RLX_MAX_LANES;
 
         rlx_cursor cursor = shared_.lanes[lane].at;
+        if (collective && shared_.gate) {
+            if (i == 0) {
+                turn.found = RLX_WALK_DRAIN; /* a turn that moves nothing */
+                turn.after = cursor;
+            }
+            return gate_is_open(op.call);
+        }
+
         rlx_slice slice = {};
         const rlx_walk found = channel < op.cut.channels
                                    ? rlx_walk_seek(&cursor, &schedule, collective ? lane : 0,
@@ -244,7 +281,7 @@ private:
             return true;
 
         const rlx_step &step = rlx_schedule_steps(&schedule)[cursor.step];
-        const uint64_t number = collective ? shared_.state.calls + RLX_FIRST_CALL : 0;
+        const uint64_t number = collective ? shared_.calls + RLX_FIRST_CALL : 0;
         const rlx_signature signature = {blocks ? slice.chunk_bytes : op.signed_bytes,
                                          number << 32 | op.call};
         const uint64_t scalar = own_scalar(op);
@@ -315,6 +352,8 @@ private:
             send_signal(turn, false);
         if (moves && looks)
             advance_link(shared_.lanes[lane].item, turn);
+        if (thread_index() == 0 && lane < RLX_MAX_LANES)
+            shared_.gate = 0;
         if (thread_index() == 0 && turn.found == RLX_WALK_DONE)
             finish_item(lane);
         else if (thread_index() == 0)
@@ -357,6 +396,7 @@ private:
 RLX_DEVICE void run_job(const rlx_kernel_args &args)
 {
     unsigned index = 0, first_block = 0;
+    RLX_NO_UNROLL
     for (; args.jobs[index].end_block <= block_index(); index++)
         first_block = args.jobs[index].end_block;
     const rlx_job &job = args.jobs[index];

@@ -50,11 +50,9 @@ template <class T> RLX_DEVICE T &block_shared()
     return object;
 }
 
-/* An object in device or pinned memory, for plain accesses. */
-template <class T> RLX_DEVICE T &global(Address at)
-{
-    return *static_cast<T *>(__cvta_global_to_generic(at));
-}
+/* An object in device or pinned memory, for plain accesses. It does not use
+ * __cvta_global_to_generic, with which nvcc 13.0 never finishes compiling the kernel. */
+template <class T> RLX_DEVICE T &global(Address at) { return *reinterpret_cast<T *>(at); }
 
 /* Bulk accesses are PTX because nvcc may split a plain 16-byte store. */
 RLX_DEVICE Pack load_pack(Address at)

@@ -72,14 +72,14 @@ rlxResult_t rlx_gpu_bind(int wanted, rlx_binding *binding)
 rlxResult_t rlx_gpu_allocate(const rlx_binding *binding, void **ptr, size_t bytes)
 {
     CUdeviceptr address = 0;
-    RLX_TRY(rlx_driver_enter(binding->context));
-    const rlxResult_t result = rlx_driver_leave(RLX_CU(MemAlloc, &address, bytes));
+    RLX_TRY(rlx_driver_begin_setup(binding->context));
+    const rlxResult_t result = rlx_driver_end_setup(RLX_CU(MemAlloc, &address, bytes));
     *ptr = (void *)address;
     return result;
 }
 
 rlxResult_t rlx_gpu_free(const rlx_binding *binding, void *ptr)
 {
-    RLX_TRY(rlx_driver_enter(binding->context));
-    return rlx_driver_leave(RLX_CU(MemFree, (CUdeviceptr)ptr));
+    RLX_TRY(rlx_driver_begin_setup(binding->context));
+    return rlx_driver_end_setup(RLX_CU(MemFree, (CUdeviceptr)ptr));
 }

@@ -1,7 +1,8 @@
 /* Turns stream tasks into launches.
  *
- * Each rank's tasks become one program. Ranks whose tasks share a stream are a bundle, and go in
- * one launch: behind each other on that stream, they might wait for each other for ever. */
+ * Each rank's tasks become one program. Ranks whose tasks share a stream, or that share a
+ * communicator and a GPU, are a bundle, and go in one launch: as separate kernels they might be run
+ * one after the other, and the first would wait for the second for ever. */
 #include "host/gpu/side.h"
 
 #include "base/thread.h"
@@ -11,6 +12,7 @@
 typedef struct {
     rlxComm_t comm;
     size_t bundle;
+    CUstream stream; /* of its first task */
 } member;
 
 typedef struct {
@@ -56,8 +58,9 @@ static rlxResult_t encode(rlxComm_t comm, rlx_task *tasks, size_t count)
         if (task->comm != comm || task->stream == RLX_STREAM_HOST)
             continue;
         RLX_TRY(rlx_task_plan(task, &side->planner, least_loan));
-        const rlx_gpu_call call = {&task->op, task->schedule, task->blocks, rlx_task_queue(task),
-                                   first_channel(task)};
+        const rlx_gpu_call call = {&task->op,           task->schedule,
+                                   task->blocks,        rlx_task_queue(task),
+                                   first_channel(task), task->reach};
         RLX_TRY(rlx_encoder_add(&side->runner.encoder, &call));
     }
     return rlx_encoder_end(&side->runner.encoder);
@@ -151,13 +154,41 @@ static rlxResult_t run_bundles(bundle *bundles, size_t nbundles, rlx_task *tasks
     return launch_all(bundles, nbundles);
 }
 
+static void merge(survey *s, size_t kept, size_t merged)
+{
+    for (size_t i = 0; kept != merged && i < s->members.count; i++)
+        if (s->members.at[i].bundle == merged)
+            s->members.at[i].bundle = kept;
+    for (size_t i = 0; kept != merged && i < s->outlets.count; i++)
+        if (s->outlets.at[i].bundle == merged)
+            s->outlets.at[i].bundle = kept;
+}
+
+/* Ranks that are captured into different graphs have to stay apart. */
+static rlxResult_t join_neighbours(survey *s, member *m)
+{
+    for (member *other = s->members.at; other < m; other++) {
+        bundle mine = {m->comm->binding.context, .streams = &m->stream, .nstreams = 1};
+        bundle theirs = {other->comm->binding.context, .streams = &other->stream, .nstreams = 1};
+        if (mine.context != theirs.context || identity(m->comm) != identity(other->comm) ||
+            m->bundle == other->bundle)
+            continue;
+        RLX_TRY(find_capture(&mine));
+        RLX_TRY(find_capture(&theirs));
+        if (mine.capture.graph == theirs.capture.graph)
+            merge(s, other->bundle, m->bundle);
+    }
+    return rlxSuccess;
+}
+
 static rlxResult_t note_task(survey *s, const rlx_task *task)
 {
-    const member new_member = {task->comm, s->members.count};
+    const member new_member = {task->comm, s->members.count, task->stream};
     size_t m = 0, o = 0;
     while (m < s->members.count && s->members.at[m].comm != task->comm)
         m++;
-    if (m == s->members.count && !RLX_PUSH(s->members, new_member))
+    const bool is_new = m == s->members.count;
+    if (is_new && !RLX_PUSH(s->members, new_member))
         return RLX_NO_MEMORY("a group");
 
     const outlet new_outlet = {task->comm->binding.context,
@@ -168,15 +199,8 @@ static rlxResult_t note_task(survey *s, const rlx_task *task)
         o++;
     if (o == s->outlets.count && !RLX_PUSH(s->outlets, new_outlet))
         return RLX_NO_MEMORY("a group");
-
-    const size_t kept = s->outlets.at[o].bundle, merged = new_outlet.bundle;
-    for (size_t i = 0; kept != merged && i < s->members.count; i++)
-        if (s->members.at[i].bundle == merged)
-            s->members.at[i].bundle = kept;
-    for (size_t i = 0; kept != merged && i < s->outlets.count; i++)
-        if (s->outlets.at[i].bundle == merged)
-            s->outlets.at[i].bundle = kept;
-    return rlxSuccess;
+    merge(s, s->outlets.at[o].bundle, new_outlet.bundle);
+    return is_new ? join_neighbours(s, &s->members.at[m]) : rlxSuccess;
 }
 
 static int compare_members(const void *left, const void *right)
@@ -238,7 +262,7 @@ rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count)
 {
     rlxResult_t result;
     if (count == 1) {
-        const member only = {tasks->comm, 0};
+        const member only = {tasks->comm, 0, tasks->stream};
         bundle b = {tasks->comm->binding.context, &only, 1, &tasks->stream, .nstreams = 1};
         result = run_bundles(&b, 1, tasks, 1);
     } else {

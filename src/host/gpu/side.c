@@ -114,16 +114,16 @@ rlxResult_t rlx_gpu_open(rlxComm_t comm)
 {
     comm->gpu = calloc(1, sizeof *comm->gpu);
     const rlxResult_t entered =
-        comm->gpu ? rlx_driver_enter(comm->binding.context) : RLX_NO_MEMORY("a communicator");
+        comm->gpu ? rlx_driver_begin_setup(comm->binding.context) : RLX_NO_MEMORY("a communicator");
     if (entered != rlxSuccess)
         return rlx_bootstrap_agree(&comm->bootstrap, "loading the kernel", entered);
-    return rlx_driver_leave(open_side(comm));
+    return rlx_driver_end_setup(open_side(comm));
 }
 
 void rlx_gpu_close(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
-    const bool entered = rlx_cu.CtxPushCurrent(comm->binding.context) == CUDA_SUCCESS;
+    const bool entered = rlx_driver_begin_setup(comm->binding.context) == rlxSuccess;
     if (side->runner.last_launch)
         rlx_cu.EventSynchronize(side->runner.last_launch);
 
@@ -134,7 +134,7 @@ void rlx_gpu_close(rlxComm_t comm)
     rlx_pinned_close(&side->board);
     rlx_runner_close(&side->runner);
     if (entered)
-        rlx_driver_leave(rlxSuccess);
+        rlx_driver_end_setup(rlxSuccess);
     rlx_gpu_peers_close(&side->peers);
     rlx_planner_free(&side->planner);
     free(side);
@@ -142,8 +142,8 @@ void rlx_gpu_close(rlxComm_t comm)
 
 rlxResult_t rlx_gpu_drain(rlxComm_t comm)
 {
-    RLX_TRY(rlx_driver_enter(comm->binding.context));
-    return rlx_driver_leave(RLX_CU(EventSynchronize, comm->gpu->runner.last_launch));
+    RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
+    return rlx_driver_end_setup(RLX_CU(EventSynchronize, comm->gpu->runner.last_launch));
 }
 
 const rlx_topology *rlx_gpu_topology(rlxComm_t comm) { return &comm->gpu->planner.topology; }
@@ -181,8 +181,8 @@ static rlxResult_t grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint6
 
 rlxResult_t rlx_gpu_grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint64_t *base)
 {
-    const rlxResult_t entered = rlx_driver_enter(comm->binding.context);
+    const rlxResult_t entered = rlx_driver_begin_setup(comm->binding.context);
     if (entered != rlxSuccess)
         return rlx_bootstrap_agree(&comm->bootstrap, "allocating GPU memory", entered);
-    return rlx_driver_leave(grow_heap(comm, index, bytes, base));
+    return rlx_driver_end_setup(grow_heap(comm, index, bytes, base));
 }

@@ -1,0 +1,325 @@
+#include "support/world.h"
+
+#include <cstring>
+#include <spawn.h>
+#include <stdexcept>
+#include <sys/wait.h>
+#include <thread>
+#include <unistd.h>
+
+namespace rlxtest {
+
+namespace {
+
+constexpr const char *rank_variable = "RLXTEST_RANK", *id_variable = "RLXTEST_ID";
+
+#ifdef RLXTEST_CUDA
+int gpu_count()
+{
+    int count = 0;
+    ok(rlxGetDeviceCount(&count));
+    if (count == 0)
+        throw std::runtime_error(rlxGetLastError(nullptr));
+    return count;
+}
+#endif
+
+std::string spell(const rlxUniqueId &id)
+{
+    std::string text;
+    for (const unsigned char byte : id.internal)
+        text += {static_cast<char>('a' + byte / 16), static_cast<char>('a' + byte % 16)};
+    return text;
+}
+
+rlxUniqueId unspell(const std::string &text)
+{
+    rlxUniqueId id;
+    for (size_t i = 0; i < sizeof id.internal; i++)
+        id.internal[i] = static_cast<char>((text.at(2 * i) - 'a') * 16 + text.at(2 * i + 1) - 'a');
+    return id;
+}
+
+void default_to(int &field, int value)
+{
+    if (field == RLX_CONFIG_UNDEF_INT)
+        field = value;
+}
+
+} // namespace
+
+void ok(rlxResult_t result)
+{
+    if (result != rlxSuccess)
+        throw std::runtime_error(std::string(rlxGetErrorString(result)) + ": " +
+                                 rlxGetLastError(nullptr));
+}
+
+testing::AssertionResult fails(rlxResult_t got, rlxResult_t wanted,
+                               const std::vector<std::string> &words)
+{
+    const std::string message = rlxGetLastError(nullptr);
+    if (got != wanted)
+        return testing::AssertionFailure()
+               << "got \"" << rlxGetErrorString(got) << "\"; the last error is: " << message;
+    for (const std::string &word : words)
+        if (message.find(word) == std::string::npos)
+            return testing::AssertionFailure() << "no \"" << word << "\" in: " << message;
+    return testing::AssertionSuccess();
+}
+
+std::string side_name(const testing::TestParamInfo<Side> &info)
+{
+    return info.param == Side::host ? "host" : "device";
+}
+
+const std::vector<size_t> &boundaries(Side side)
+{
+    /* Vectors, the payload beside the flag, a slot, a batch and the least loan, a whole link. */
+    static const std::vector<size_t> host = {16, 32, 64, 256, 1024, 4096, 8192};
+    /* A pack, a block's pass, a channel's packets, all packets, then each class's slot on one
+     * channel and on both, and a whole link. */
+    static const std::vector<size_t> device = {16,   512,  1024,  2048,  3072,
+                                               6144, 7168, 14336, 28672, 57344};
+    return side == Side::host ? host : device;
+}
+
+#ifdef RLXTEST_CUDA
+
+std::vector<Side> sides() { return {Side::host, Side::device}; }
+
+void ok(CUresult result)
+{
+    const char *name = "?";
+    if (result == CUDA_SUCCESS)
+        return;
+    cuGetErrorName(result, &name);
+    throw std::runtime_error(name);
+}
+
+void use(const Rank &rank)
+{
+    CUcontext context;
+    if (rank.device == RLX_DEVICE_NONE)
+        return;
+    ok(cuDevicePrimaryCtxRetain(&context, rank.device));
+    ok(cuCtxSetCurrent(context));
+}
+
+rlxStream_t make_stream(const Rank &rank)
+{
+    rlxStream_t stream = RLX_STREAM_HOST;
+    use(rank);
+    if (rank.device != RLX_DEVICE_NONE)
+        ok(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    return stream;
+}
+
+void sync(const Rank &rank, rlxStream_t stream)
+{
+    use(rank);
+    if (stream != RLX_STREAM_HOST)
+        ok(cuStreamSynchronize(stream));
+}
+
+#else
+
+std::vector<Side> sides() { return {Side::host}; }
+void use(const Rank & /*rank*/) {}
+rlxStream_t make_stream(const Rank & /*rank*/) { return RLX_STREAM_HOST; }
+void sync(const Rank & /*rank*/, rlxStream_t /*stream*/) {}
+
+#endif
+
+World::World(const Shape &wanted) : shape(wanted)
+{
+    if (shape.config.timeout == RLX_CONFIG_UNDEF_INT)
+        shape.config.timeout = 60;
+    default_to(shape.config.workBuffBytes, 1 << 20);
+    if (!shape.default_links) {
+        default_to(shape.config.maxCTAs, 2);
+        default_to(shape.config.hostBuffBytes, 1);
+        default_to(shape.config.deviceBuffBytes, std::max(1, shape.nranks - 1) * (128 << 10));
+    }
+
+    const char *only = getenv(rank_variable);
+    for (int i = 0; i < shape.nranks; i++) {
+        Rank rank;
+        rank.rank = i;
+#ifdef RLXTEST_CUDA
+        if (shape.side == Side::device)
+            rank.device = shape.fused ? 0 : i % gpu_count();
+#endif
+        if (only && std::stoi(only) != i)
+            continue;
+        rank.stream = shape.fused && !ranks.empty() ? ranks[0].stream : make_stream(rank);
+        ranks.push_back(rank);
+    }
+    join();
+    allocate();
+}
+
+void World::join()
+{
+    rlxUniqueId id;
+    if (const char *given = getenv(id_variable))
+        id = unspell(given);
+    else
+        ok(rlxGetUniqueId(&id));
+    grouped([&](Rank &rank) {
+        rlxConfig_t config = shape.config;
+        config.device = rank.device;
+        ok(rlxCommInitRankConfig(&rank.comm, shape.nranks, id, rank.rank, &config));
+    });
+}
+
+void World::allocate()
+{
+    const rlxMemKind_t kind = shape.side == Side::host ? rlxMemHost : rlxMemDevice;
+    threaded([&](Rank &rank) {
+        void *memory = nullptr;
+        if (shape.symmetric)
+            ok(rlxSymAlloc(&memory, shape.memory, kind, rank.comm));
+        else if (kind == rlxMemDevice)
+            ok(rlxMemAlloc(&memory, shape.memory));
+        else
+            memory = aligned_alloc(256, shape.memory);
+        rank.memory = static_cast<char *>(memory);
+    });
+}
+
+World::~World()
+{
+    for (const Rank &rank : ranks)
+        EXPECT_EQ(rlxCommDestroy(rank.comm), rlxSuccess) << rlxGetLastError(nullptr);
+    for (const Rank &rank : ranks) {
+        if (!shape.symmetric && shape.side == Side::host)
+            free(rank.memory);
+        else if (!shape.symmetric)
+            rlxMemFree(rank.memory);
+#ifdef RLXTEST_CUDA
+        if (shape.side == Side::device && (!shape.fused || &rank == ranks.data()))
+            cuStreamDestroy(rank.stream);
+#endif
+    }
+}
+
+void World::grouped(const std::function<void(Rank &)> &body)
+{
+    ok(rlxGroupStart());
+    try {
+        for (Rank &rank : ranks)
+            body(rank);
+    } catch (...) {
+        rlxGroupEnd();
+        throw;
+    }
+    ok(rlxGroupEnd());
+}
+
+void World::threaded(const std::function<void(Rank &)> &body)
+{
+    std::vector<std::thread> threads;
+    threads.reserve(ranks.size());
+    for (Rank &rank : ranks) {
+        threads.emplace_back([&] {
+            try {
+                use(rank);
+                body(rank);
+            } catch (const std::exception &e) {
+                ADD_FAILURE() << "rank " << rank.rank << ": " << e.what();
+            }
+        });
+    }
+    for (std::thread &thread : threads)
+        thread.join();
+}
+
+void World::sync()
+{
+    for (const Rank &rank : ranks)
+        rlxtest::sync(rank, rank.stream);
+    for (const Rank &rank : ranks) {
+        rlxResult_t error;
+        ok(rlxCommGetAsyncError(rank.comm, &error));
+        ok(error);
+    }
+}
+
+char *World::take(Rank &rank, size_t bytes) const
+{
+    char *at = rank.memory + rank.used;
+    rank.used += (bytes + 255) / 256 * 256;
+    if (rank.used > shape.memory)
+        throw std::runtime_error("the test needs a larger Shape::memory");
+    return at;
+}
+
+void World::forget()
+{
+    for (Rank &rank : ranks)
+        rank.used = 0;
+}
+
+void World::write([[maybe_unused]] const Rank &rank, void *to, const void *from, size_t bytes) const
+{
+    if (bytes && shape.side == Side::host)
+        memcpy(to, from, bytes);
+#ifdef RLXTEST_CUDA
+    if (bytes && shape.side == Side::device) {
+        use(rank);
+        ok(cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(to), from, bytes, rank.stream));
+    }
+#endif
+}
+
+Bytes World::read([[maybe_unused]] const Rank &rank, const void *from, size_t bytes) const
+{
+    Bytes out(bytes);
+    if (bytes && shape.side == Side::host)
+        memcpy(out.data(), from, bytes);
+#ifdef RLXTEST_CUDA
+    if (bytes && shape.side == Side::device) {
+        use(rank);
+        ok(cuMemcpyDtoHAsync(out.data(), reinterpret_cast<CUdeviceptr>(from), bytes, rank.stream));
+        ok(cuStreamSynchronize(rank.stream));
+    }
+#endif
+    return out;
+}
+
+bool run_in_processes(int nranks)
+{
+    if (getenv(rank_variable))
+        return false;
+
+    const testing::TestInfo *test = testing::UnitTest::GetInstance()->current_test_info();
+    std::string program = "/proc/self/exe", brief = "--gtest_brief=1";
+    std::string filter =
+        std::string("--gtest_filter=") + test->test_suite_name() + "." + test->name();
+    char *arguments[] = {program.data(), filter.data(), brief.data(), nullptr};
+    rlxUniqueId id;
+    ok(rlxGetUniqueId(&id));
+
+    std::vector<pid_t> children(nranks);
+    for (int rank = 0; rank < nranks; rank++) {
+        std::string own_rank = std::string(rank_variable) + "=" + std::to_string(rank);
+        std::string own_id = std::string(id_variable) + "=" + spell(id);
+        std::vector<char *> environment = {own_rank.data(), own_id.data()};
+        for (char **entry = environ; *entry; entry++)
+            if (strncmp(*entry, "GTEST_", 6) != 0) /* a shard of one test may be empty */
+                environment.push_back(*entry);
+        environment.push_back(nullptr);
+        if (posix_spawn(&children[rank], program.c_str(), nullptr, nullptr, arguments,
+                        environment.data()) != 0)
+            throw std::runtime_error("cannot start a rank");
+    }
+    for (const pid_t child : children) {
+        int status = -1;
+        waitpid(child, &status, 0);
+        EXPECT_EQ(status, 0);
+    }
+    return true;
+}
+
+} // namespace rlxtest
