@@ -12,7 +12,7 @@ typedef struct {
 /* The host's are fitted to measurements. The others are typical of NVLink, PCIe 4 and a
  * 100 Gbit/s network, and have not been measured with rlx. */
 static const rates fabrics[] = {
-    [RLX_FABRIC_HOST] = {0.03, 0.08, 0.03, 24e3, 100e3},
+    [RLX_FABRIC_HOST] = {0.02, 0.07, 0.02, 40e3, 150e3},
     [RLX_FABRIC_GPU_PEER] = {3, 1.2, 0.3, 300e3, 1500e3},
     [RLX_FABRIC_GPU_PINNED] = {3, 3, 0.8, 24e3, 1500e3},
 };

@@ -13,7 +13,7 @@ rlx_cut rlx_cut_make(rlx_call_kind kind, const rlx_schedule *schedule, const rlx
         .slot_bytes = geometry->slot_bytes[schedule->link_class],
         .packet_bytes = geometry->packet_bytes,
         .channels = whole ? 1 : geometry->channels,
-        .batch = geometry->depth / 2,
+        .batch = rlx_geometry_batch(geometry),
         .flags = (call->send == RLX_HOLDS_BLOCK ? 0 : RLX_CUT_SEND_HAS_ALL) |
                  (call->recv == RLX_HOLDS_BLOCK ? 0 : RLX_CUT_RECV_HAS_ALL) |
                  (whole ? RLX_CUT_WHOLE : 0),

@@ -2,9 +2,11 @@
 
 #define MIN_SLOT RLX_KIB
 
-/* A ring of these stays in a core's second-level cache while the next slot is on its way. */
+/* Where the budget allows, a link is twice a core's second-level cache. A slot has then left its
+ * reader's cache before it is written again, which more than doubles the bandwidth. */
 #define HOST_SLOT (32 * RLX_KIB)
-#define HOST_DEPTH 8
+#define HOST_MIN_DEPTH 8
+#define HOST_MAX_DEPTH 64
 
 /* A block pays for a system-wide fence on each slot, so the GPU has few and large ones. */
 #define DEVICE_SLOT (256 * RLX_KIB)
@@ -18,9 +20,12 @@ static uint32_t fit(size_t room, size_t most)
 
 rlx_geometry rlx_geometry_host(int nranks, size_t budget)
 {
-    const size_t room = budget / (rlx_max(1, nranks - 1) * RLX_LINK_CLASSES * HOST_DEPTH);
-    const uint32_t slot = fit(room - rlx_min(room, RLX_LINE), HOST_SLOT);
-    return (rlx_geometry){{slot, slot, slot}, .depth = HOST_DEPTH, .channels = 1};
+    const size_t link = budget / (rlx_max(1, nranks - 1) * RLX_LINK_CLASSES);
+    uint32_t depth = HOST_MAX_DEPTH;
+    while (depth > HOST_MIN_DEPTH && link / depth < HOST_SLOT + 2 * RLX_LINE)
+        depth /= 2;
+    const uint32_t slot = fit(link / depth - rlx_min(link / depth, 2 * RLX_LINE), HOST_SLOT);
+    return (rlx_geometry){{slot, slot, slot}, .depth = depth, .channels = 1};
 }
 
 rlx_geometry rlx_geometry_device(int nranks, size_t budget, int channels)

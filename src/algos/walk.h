@@ -4,9 +4,8 @@
  * checker proves is the one that runs.
  *
  * A chunk is cut into slices that fit a slot, and the slices are dealt out to the channels in turn.
- * In each round every step moves a batch of its slices. A batch is half a link's depth: less leaves
- * the wire idle, and more can deadlock a ring. After the last round, a lane that may have lent its
- * buffers goes through its steps once more and waits until their slots are back. */
+ * In each round every step moves a batch of its slices. After the last round, a lane that may have
+ * lent its buffers goes through its steps once more and waits until their slots are back. */
 #ifndef RLX_ALGOS_WALK_H
 #define RLX_ALGOS_WALK_H
 

@@ -23,6 +23,13 @@ typedef struct {
     uint32_t channels;
 } rlx_geometry;
 
+/* The slices that a step moves before the next step. More than half the depth could deadlock a
+ * ring, and more than 8 would push a rank's own input out of its cache between two steps. */
+RLX_INLINE uint32_t rlx_geometry_batch(const rlx_geometry *g)
+{
+    return (uint32_t)rlx_min(g->depth / 2, 8);
+}
+
 /* Counters start just below 2^31 or 2^32, so that a mistake in their width shows in the first
  * moments of every job and not after days. */
 RLX_INLINE uint64_t rlx_first_slot(int from, int to)

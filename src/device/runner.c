@@ -67,7 +67,7 @@ static size_t scratch_bytes(int nranks, const rlx_geometry *geometry)
     const size_t slot = geometry->slot_bytes[RLX_LINK_MAIN];
     return nranks == 1              ? 0
            : nranks <= RLX_MAX_ENDS ? slot
-                                    : slot * (geometry->depth / 2) * RLX_MAX_WIDENING;
+                                    : slot * rlx_geometry_batch(geometry) * RLX_MAX_WIDENING;
 }
 
 rlxResult_t rlx_runner_prepare(rlx_runner *runner, const rlx_gpu_rank *me,

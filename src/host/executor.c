@@ -24,7 +24,7 @@ rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node 
     x->next_number = RLX_FIRST_CALL;
     RLX_TRY(rlx_host_links_open(&x->links, b, node, geometry));
     x->scratch = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN] *
-                                             (geometry->depth / 2) * RLX_MAX_WIDENING);
+                                             rlx_geometry_batch(geometry) * RLX_MAX_WIDENING);
     return x->scratch ? rlxSuccess : RLX_NO_MEMORY("scratch");
 }
 

@@ -118,6 +118,16 @@ using ManyRanks = testing::TestWithParam<Variant>;
 using ThousandRanks = testing::TestWithParam<Variant>;
 
 TEST_P(FewRanks, Passes) { check_every_form(GetParam(), 1, 24); }
+TEST_P(FewRanks, PassesOnTheDeepestLinks)
+{
+    const Variant &v = GetParam();
+    for (int n = 2; n <= 6; n++) {
+        const int root = v.has_root() ? n - 1 : 0;
+        const Schedules schedules = build(v.algorithm, v.collective, n, root);
+        EXPECT_EQ(fault(v.check(n, root, 64, v.has_in_place(), true), schedules), "") << n;
+    }
+}
+
 TEST_P(ManyRanks, Passes) { check_every_form(GetParam(), 25, 64); }
 
 TEST_P(ThousandRanks, Passes)

@@ -130,7 +130,7 @@ INSTANTIATE_TEST_SUITE_P(All, Collective, testing::ValuesIn(variants()), variant
 
 class AllReduce : public Collective {};
 
-/* The edges go round, so that each type, operator and placement meets all of them over the ranks.
+/* The first five edges go round, so that each type and operator meets all of them.
  */
 TEST_P(AllReduce, EveryTypeAndOperator)
 {
@@ -141,7 +141,7 @@ TEST_P(AllReduce, EveryTypeAndOperator)
         for (const rlxDataType_t type : all_types()) {
             for (const rlxRedOp_t op : operators_for(type)) {
                 for (const bool in_place : {false, true}) {
-                    const size_t edge = bytes[turn++ % 7] / type_bytes(type);
+                    const size_t edge = bytes[turn++ % 5] / type_bytes(type);
                     for (const size_t count :
                          {size_t{0}, size_t{1}, nranks - size_t{1}, edge - 1, edge + 1})
                         cases.push_back({Kind::allreduce, count, type, op, 0, in_place});

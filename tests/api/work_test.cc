@@ -1,0 +1,216 @@
+/* Work handles, and host calls from several threads. */
+#include "support/call.h"
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+namespace rlxtest {
+namespace {
+
+rlxWork_t start(const std::function<void()> &calls)
+{
+    rlxWork_t work;
+    ok(rlxGroupStart());
+    calls();
+    ok(rlxGroupEndAsync(&work));
+    return work;
+}
+
+void finish(rlxWork_t work)
+{
+    ok(rlxWorkWait(work, RLX_WAIT_FOREVER));
+    ok(rlxWorkFree(work));
+}
+
+/* It drives nothing itself, and the world's timeout ends it if nobody else does. */
+rlxResult_t watch(rlxWork_t work)
+{
+    while (rlxWorkTest(work) == rlxInProgress)
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+    return rlxWorkTest(work);
+}
+
+class Work : public testing::Test {
+protected:
+    World world_{Shape(2, Side::host)};
+    Rank &zero_ = world_.ranks[0], &one_ = world_.ranks[1];
+};
+
+TEST_F(Work, AdvancesWhileTheCallerIsAway)
+{
+    const Call call(world_, {Kind::allreduce, 300000});
+    rlxWork_t first = start([&] { call.post(zero_); });
+    EXPECT_EQ(rlxWorkTest(first), rlxInProgress);
+    EXPECT_EQ(rlxWorkWait(first, 0.01), rlxInProgress);
+    rlxWork_t second = start([&] { call.post(one_); });
+    EXPECT_EQ(watch(first), rlxSuccess);
+    EXPECT_EQ(watch(second), rlxSuccess);
+    call.verify();
+    finish(first);
+    finish(second);
+}
+
+TEST_F(Work, CollectivesFinishInPostingOrderBlockingOnesIncluded)
+{
+    struct Note {
+        std::vector<int> *order;
+        int index;
+    };
+    std::vector<Call> calls;
+    std::vector<int> order;
+    std::vector<Note> notes;
+    std::vector<rlxWork_t> works;
+    for (int i = 0; i < 6; i++) {
+        calls.emplace_back(world_, Case{Kind::allreduce, size_t{100000} >> 3 * i});
+        notes.push_back({&order, i});
+    }
+    for (int i = 0; i < 5; i++) {
+        works.push_back(start([&] { calls[i].post(zero_); }));
+        ok(rlxWorkSetCallback(
+            works[i],
+            [](rlxResult_t, void *arg) {
+                static_cast<Note *>(arg)->order->push_back(static_cast<Note *>(arg)->index);
+            },
+            &notes[i]));
+    }
+    world_.threaded([&](Rank &r) {
+        for (size_t i = r.rank ? 0 : 5; i < calls.size(); i++)
+            calls[i].post(r);
+    });
+    EXPECT_EQ(order, (std::vector<int>{0, 1, 2, 3, 4}));
+    for (rlxWork_t work : works) {
+        EXPECT_EQ(rlxWorkTest(work), rlxSuccess);
+        ok(rlxWorkFree(work));
+    }
+    for (const Call &call : calls)
+        call.verify();
+}
+
+TEST_F(Work, APendingReceiveHoldsUpNothingElse)
+{
+    int late = 0, sent = 42, answer = 0;
+    rlxWork_t pending = start([&] { ok(rlxRecv(&late, 1, rlxInt, 1, zero_.comm, nullptr)); });
+    const Call call(world_, {Kind::allgather, 5000});
+    world_.threaded([&](Rank &r) {
+        call.post(r);
+        ok(r.rank ? rlxRecv(&answer, 1, rlxInt, 0, r.comm, nullptr)
+                  : rlxSend(&sent, 1, rlxInt, 1, r.comm, nullptr));
+    });
+    call.verify();
+    EXPECT_EQ(rlxWorkTest(pending), rlxInProgress);
+    ok(rlxSend(&answer, 1, rlxInt, 0, one_.comm, nullptr));
+    finish(pending);
+    EXPECT_EQ(late, 42);
+}
+
+TEST_F(Work, CallbackRunsOnceAndMayFreeItsHandleButNotCommunicate)
+{
+    struct State {
+        rlxComm_t comm;
+        rlxWork_t work;
+        rlxResult_t refused;
+        std::atomic<int> calls;
+    } state = {zero_.comm, start([&] { ok(rlxBarrier(zero_.comm, nullptr)); }), rlxSuccess, {0}};
+    const rlxWorkCallback_t callback = [](rlxResult_t result, void *arg) {
+        State &s = *static_cast<State *>(arg);
+        s.refused = rlxBarrier(s.comm, nullptr);
+        s.calls += result == rlxSuccess && rlxWorkFree(s.work) == rlxSuccess;
+    };
+    ok(rlxWorkSetCallback(state.work, callback, &state));
+    EXPECT_TRUE(fails(rlxWorkSetCallback(state.work, callback, &state), rlxInvalidUsage,
+                      {"already has a callback"}));
+    ok(rlxBarrier(one_.comm, nullptr));
+    ok(rlxCommFinalize(zero_.comm));
+    EXPECT_EQ(state.calls, 1);
+    EXPECT_EQ(state.refused, rlxInvalidUsage);
+
+    state.work = start([] {});
+    ok(rlxWorkSetCallback(state.work, callback, &state));
+    EXPECT_EQ(state.calls, 2);
+}
+
+TEST_F(Work, DestroyRefusesUnfinishedWorkAndLosesNothing)
+{
+    const Call call(world_, {Kind::allreduce, 1000});
+    rlxWork_t work = start([&] { call.post(zero_); });
+    EXPECT_TRUE(
+        fails(rlxCommDestroy(zero_.comm), rlxInvalidUsage, {"rank 0", "1 unfinished work handle"}));
+    call.post(one_);
+    ok(rlxWorkWait(work, 30));
+    call.verify();
+    ok(rlxCommDestroy(zero_.comm));
+    zero_.comm = nullptr;
+    finish(work);
+}
+
+TEST_F(Work, FreedWorkRunsOn)
+{
+    const Call call(world_, {Kind::alltoall, 40000});
+    ok(rlxWorkFree(start([&] { call.post(zero_); })));
+    call.post(one_);
+    ok(rlxCommFinalize(zero_.comm));
+    call.verify();
+}
+
+TEST_F(Work, OneHandleSpansCommunicators)
+{
+    for (uint64_t seed = 0; seed < 50; seed++) {
+        std::mt19937_64 random(seed);
+        world_.forget();
+        const Call call(world_, random_case(random, 2, 50000));
+        rlxWork_t work = start([&] {
+            call.post(zero_);
+            call.post(one_);
+        });
+        if (seed % 2)
+            watch(work);
+        finish(work);
+        call.verify();
+    }
+}
+
+TEST_F(Work, ThreadsShareACommunicator)
+{
+    constexpr int rounds = 500;
+    world_.threaded([&](Rank &r) {
+        std::thread receiver([&] {
+            for (int i = 0, got = -1; i < rounds; i++) {
+                EXPECT_EQ(rlxRecv(&got, 1, rlxInt, 1 - r.rank, r.comm, nullptr), rlxSuccess);
+                EXPECT_EQ(got, 2 * i);
+            }
+        });
+        for (int i = 0, sum = 0; i < rounds; i++) {
+            EXPECT_EQ(rlxAllReduce(&i, &sum, 1, rlxInt, rlxSum, r.comm, nullptr), rlxSuccess);
+            EXPECT_EQ(rlxSend(&sum, 1, rlxInt, 1 - r.rank, r.comm, nullptr), rlxSuccess);
+        }
+        receiver.join();
+    });
+}
+
+TEST_F(Work, FailureReachesTheHandle)
+{
+    float data[4] = {};
+    rlxWork_t work =
+        start([&] { ok(rlxAllReduce(data, data, 4, rlxFloat, rlxSum, zero_.comm, nullptr)); });
+    EXPECT_EQ(rlxBarrier(one_.comm, nullptr), rlxMismatch);
+    EXPECT_TRUE(fails(watch(work), rlxMismatch, {"rlxAllReduce", "rlxBarrier"}));
+    ok(rlxWorkFree(work));
+}
+
+TEST_F(Work, Misuse)
+{
+    rlxWork_t work;
+    EXPECT_TRUE(fails(rlxGroupEndAsync(&work), rlxInvalidUsage, {"no open group"}));
+    EXPECT_TRUE(fails(rlxWorkTest(nullptr), rlxInvalidArgument, {"work is NULL"}));
+    ok(rlxGroupStart());
+    ok(rlxGroupStart());
+    EXPECT_TRUE(fails(rlxGroupEndAsync(&work), rlxInvalidUsage, {"outermost"}));
+    ok(rlxGroupEnd());
+    ok(rlxGroupEndAsync(&work));
+    EXPECT_TRUE(fails(rlxWorkWait(work, -2), rlxInvalidArgument, {"seconds"}));
+    finish(work);
+}
+
+} // namespace
+} // namespace rlxtest
