@@ -7,7 +7,7 @@ add_library(rlx_core STATIC
 
   transport/address.c transport/bell.c transport/bootstrap.c transport/host_link.c
   transport/join.c transport/listener.c transport/node.c transport/root.c transport/segment.c
-  transport/socket.c transport/ticket.c
+  transport/socket.c transport/ticket.c transport/writer.c
 
   host/alloc.c host/background.c host/blocks.c host/collectives.c host/comm.c host/engine.c
   host/executor.c host/group.c host/health.c host/heap.c host/info.c host/init.c host/launcher.c

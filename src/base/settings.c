@@ -60,7 +60,7 @@ static const setting table[] = {
     {"RLX_WORK_BUFFSIZE", "12M", AT(work_bytes), FIELD(workBuffBytes), .kind = SIZE, .min = 65536,
      .max = 1024 * MIB,
      .help =
-         "Pinned memory that describes large groups to the GPU, about 120 bytes a call. A graph "
+         "Pinned memory that describes large groups to the GPU, about 90 bytes a call. A graph "
          "holds its share until it is destroyed."},
     {"RLX_SOCKET_IFNAME", "", AT(ifname), .kind = TEXT,
      .help = "Interfaces to listen on during init: prefixes with commas between them, after ^ to "

@@ -13,6 +13,7 @@ typedef struct {
     rlx_signature signature;
     rlx_slot *outgoing[RLX_MAX_ENDS];
     rlx_fold fold;
+    rlx_writer *writers[RLX_MAX_ENDS]; /* for each of the fold's destinations that is a slot */
 } move;
 
 rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node *node,
@@ -25,13 +26,15 @@ rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node 
     RLX_TRY(rlx_host_links_open(&x->links, b, node, geometry));
     x->scratch = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN] *
                                              rlx_geometry_batch(geometry) * RLX_MAX_WIDENING);
-    return x->scratch ? rlxSuccess : RLX_NO_MEMORY("scratch");
+    x->staging = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN]);
+    return x->scratch && x->staging ? rlxSuccess : RLX_NO_MEMORY("scratch");
 }
 
 void rlx_executor_close(rlx_executor *x)
 {
     rlx_host_links_close(&x->links);
     free(x->scratch);
+    free(x->staging);
 }
 
 void rlx_executor_begin(rlx_executor *x, rlx_task *task)
@@ -95,6 +98,7 @@ RLX_INLINE bool find_destinations(rlx_executor *x, rlx_task *task, move *m, uint
     for (unsigned i = 0; i < m->step->ndst; i++) {
         const rlx_end end = m->dst[i];
         if (!rlx_end_is_link(end)) {
+            m->writers[m->fold.ndst] = NULL;
             m->fold.dst[m->fold.ndst++] = local_address(x, task, end, &m->slice);
             continue;
         }
@@ -104,10 +108,31 @@ RLX_INLINE bool find_destinations(rlx_executor *x, rlx_task *task, move *m, uint
             task->awaited = rlx_end_peer(end);
             return false;
         }
-        if (!lends(link, loan))
+        if (!lends(link, loan)) {
+            m->writers[m->fold.ndst] = &link->writer;
             m->fold.dst[m->fold.ndst++] = rlx_slot_payload(m->outgoing[i], m->slice.bytes);
+        }
     }
     return true;
+}
+
+RLX_INLINE void copy_to_all(const move *m, const void *from)
+{
+    const bool large = m->slice.bytes >= RLX_LEAST_STREAMED;
+    for (unsigned i = 0; i < m->fold.ndst; i++) {
+        if (large && m->writers[i])
+            rlx_writer_copy(m->writers[i], m->fold.dst[i], from, m->slice.bytes);
+        else if (m->fold.dst[i] != from)
+            memcpy(m->fold.dst[i], from, m->slice.bytes);
+    }
+}
+
+RLX_INLINE bool any_link_streams(const move *m)
+{
+    for (unsigned i = 0; m->slice.bytes >= RLX_LEAST_STREAMED && i < m->fold.ndst; i++)
+        if (m->writers[i] && rlx_writer_streams(m->writers[i]))
+            return true;
+    return false;
 }
 
 RLX_INLINE void move_bytes(const rlx_executor *x, const rlx_task *task, move *m)
@@ -117,12 +142,11 @@ RLX_INLINE void move_bytes(const rlx_executor *x, const rlx_task *task, move *m)
     rlx_fold *f = &m->fold;
 
     if (step->nsrc == 1 && !(step->flags & RLX_STEP_REDUCES && op == RLX_OP_PREMUL)) {
-        for (unsigned i = 0; i < f->ndst; i++)
-            if (f->dst[i] != f->src[0])
-                memcpy(f->dst[i], f->src[0], m->slice.bytes);
+        copy_to_all(m, f->src[0]);
         return;
     }
     const rlxDataType_t type = rlx_word_type(task->op.call);
+    rlx_fold_fn *fold = rlx_fold_select(type, op, x->reproducible);
     f->count = m->slice.bytes >> __builtin_ctz(rlx_types[type].bytes);
     f->nsrc = step->nsrc;
     f->raw = step->raw;
@@ -130,7 +154,18 @@ RLX_INLINE void move_bytes(const rlx_executor *x, const rlx_task *task, move *m)
     f->final = step->flags & RLX_STEP_FINAL;
     f->wide_src = step->flags & RLX_STEP_WIDE_SRC;
     f->wide_dst = step->flags & RLX_STEP_WIDE_DST;
-    rlx_fold_select(type, op, x->reproducible)(f);
+    if (!any_link_streams(m)) {
+        fold(f);
+        return;
+    }
+
+    /* The loops store through the cache, so the result goes to one local place and on from there.
+     */
+    rlx_fold local = *f;
+    local.ndst = 1;
+    local.dst[0] = m->writers[0] ? x->staging : f->dst[0];
+    fold(&local);
+    copy_to_all(m, local.dst[0]);
 }
 
 RLX_INLINE void pass_slots_on(rlx_executor *x, const rlx_task *task, const move *m, uint64_t loan)

@@ -10,6 +10,7 @@ typedef struct {
     bool reproducible;
     uint32_t next_number; /* of a collective */
     char *scratch;
+    char *staging; /* one slice, on its way to a slot */
     rlx_host_links links;
 } rlx_executor;
 

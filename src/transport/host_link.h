@@ -3,6 +3,7 @@
 #define RLX_TRANSPORT_HOST_LINK_H
 
 #include "transport/node.h"
+#include "transport/writer.h"
 
 /* A small message, its signature and its flag reach the receiver in one cache line. */
 typedef struct {
@@ -32,6 +33,7 @@ typedef struct {
     uint64_t returned;   /* sender: the credit when it last looked */
     uint64_t lent_until; /* sender: the credit at which every loan is back */
     unsigned lends_from; /* sender: the lowest region that the receiver has mapped */
+    rlx_writer writer;
 } rlx_host_link;
 
 typedef struct {

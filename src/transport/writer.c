@@ -1,0 +1,67 @@
+#include "transport/writer.h"
+
+#include "base/clock.h"
+
+#include <string.h>
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+
+/* Odd, so that over time the trials fall on every slot and step. */
+#define WRITES_PER_TRIAL 33
+
+/* Bounds the trials that it takes to change sides. */
+#define MOST_VOTES 2
+
+/* Streaming has to win by this much, since it also makes the reader go to memory. */
+#define MARGIN 1.5
+
+static void stream(char *to, const char *from, size_t bytes)
+{
+    const size_t lines = bytes / 64 * 64;
+    for (size_t i = 0; i < lines; i += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+    memcpy(to + lines, from + lines, bytes - lines);
+    _mm_sfence(); /* a release alone does not order streaming stores */
+}
+
+static void copy(bool streamed, void *to, const void *from, size_t bytes)
+{
+    if (streamed)
+        stream(to, from, bytes);
+    else
+        memcpy(to, from, bytes);
+}
+
+static double timed_copy(bool streamed, void *to, const void *from, size_t bytes)
+{
+    _mm_mfence(); /* so that the time is that of these stores, and of all of them */
+    const double start = rlx_now();
+    copy(streamed, to, from, bytes);
+    _mm_mfence();
+    return (rlx_now() - start) / (double)bytes;
+}
+
+void rlx_writer_copy(rlx_writer *writer, void *slot, const void *from, size_t bytes)
+{
+    const unsigned turn = writer->writes++ % WRITES_PER_TRIAL;
+    if (turn > 1) {
+        copy(rlx_writer_streams(writer), slot, from, bytes);
+    } else if (turn == 0) {
+        writer->cached_cost = timed_copy(false, slot, from, bytes);
+    } else if (writer->cached_cost > MARGIN * timed_copy(true, slot, from, bytes)) {
+        writer->votes += writer->votes < MOST_VOTES;
+    } else {
+        writer->votes -= writer->votes > 1 - MOST_VOTES;
+    }
+}
+
+#else
+
+void rlx_writer_copy(rlx_writer *writer, void *slot, const void *from, size_t bytes)
+{
+    (void)writer;
+    memcpy(slot, from, bytes);
+}
+
+#endif
