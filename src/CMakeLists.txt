@@ -1,18 +1,16 @@
 # The library's code is an archive first, so that unit tests can reach inside it.
 add_library(rlx_core STATIC
-  base/call.c base/error.c base/log.c base/settings.c base/thread.c base/types.c
+  base/call.c base/error.c base/layout.c base/log.c base/settings.c base/thread.c base/types.c
 
-  algos/builder.c algos/cost.c algos/cut.c algos/geometry.c algos/planner.c algos/registry.c
-  algos/direct.c algos/halving.c algos/oneshot.c algos/ring.c algos/tree.c
-
-  transport/address.c transport/bell.c transport/bootstrap.c transport/host_link.c
-  transport/join.c transport/listener.c transport/node.c transport/root.c transport/segment.c
-  transport/socket.c transport/ticket.c transport/writer.c
+  transport/bell.c transport/host_link.c transport/node.c transport/roster.c transport/segment.c
+  transport/writer.c
 
   host/alloc.c host/background.c host/blocks.c host/collectives.c host/comm.c host/engine.c
   host/executor.c host/group.c host/health.c host/heap.c host/info.c host/init.c host/launcher.c
   host/memory.c host/operators.c host/request.c host/task.c host/work.c)
-include(host/fold/Sources.cmake)
+foreach(folder algos transport/control transport/net host/fold host/watch)
+  include(${folder}/Sources.cmake OPTIONAL)
+endforeach()
 
 set(cuda_summary "none")
 if(RLX_HAVE_CUDA)

@@ -30,7 +30,7 @@ function(rlx_add_gtest name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
 endfunction()
 
-foreach(folder support fold algos unit api life driver kernel programs project)
+foreach(folder support fold algos unit api life control failures net cluster driver kernel programs project)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

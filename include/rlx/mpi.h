@@ -11,9 +11,6 @@
 extern "C" {
 #endif
 
-/** Make `message` this thread's last error, for code that wraps rlx. Returns `result`. */
-RLX_API rlxResult_t rlxSetLastError(rlxResult_t result, const char *message);
-
 static inline rlxResult_t rlxCheckMPI(MPI_Comm mpi)
 {
     int started = 0, ended = 0, inter = 0;

@@ -103,28 +103,36 @@ typedef struct {
 
 #define RLX_CONFIG_UNDEF_INT INT_MIN
 #define RLX_DEVICE_NONE (-1)
+#define RLX_WAIT_FOREVER (-1.0) /**< In place of a number of seconds: never. */
+
+typedef struct rlxNet rlxNet_t; /**< See <rlx/net.h>. */
 
 /** A communicator's settings. Start from RLX_CONFIG_INITIALIZER. A field that is left as it is
  * takes its value from the environment variable beside it, or else the default. */
 typedef struct {
     size_t size;
-    const char *algo;    /**< RLX_ALGO: an algorithm's name, or "auto". */
-    double timeout;      /**< RLX_TIMEOUT: seconds without progress before a call fails. */
-    int device;          /**< RLX_DEVICE: a CUDA ordinal, or RLX_DEVICE_NONE. */
-    int reproducible;    /**< RLX_REPRODUCIBLE: 1 makes float results depend on inputs alone. */
-    int maxCTAs;         /**< RLX_MAX_CTAS: the most GPU blocks that a call uses. */
-    int p2pDisable;      /**< RLX_P2P_DISABLE: 1 sends GPU data through pinned host memory. */
-    int zeroCopy;        /**< RLX_ZERO_COPY: 0 stops peers from reading this rank's buffers. */
-    int hostBuffBytes;   /**< RLX_HOST_BUFFSIZE: this rank's memory for host links. */
-    int deviceBuffBytes; /**< RLX_DEVICE_BUFFSIZE: this rank's memory for GPU links. */
-    int workBuffBytes;   /**< RLX_WORK_BUFFSIZE: pinned memory that describes large groups. */
+    const char *algo;        /**< RLX_ALGO: an algorithm's name, or "auto". */
+    const char *net;         /**< RLX_NET: "ucx", "tcp" or "auto". */
+    const rlxNet_t *network; /**< Used in place of those; it outlives the communicator. */
+    double heartbeat;        /**< RLX_HEARTBEAT: seconds to report a silent rank as lost. */
+    double timeout;          /**< RLX_TIMEOUT: seconds without progress before a call fails. */
+    int device;              /**< RLX_DEVICE: a CUDA ordinal, or RLX_DEVICE_NONE. */
+    int reproducible;        /**< RLX_REPRODUCIBLE: 1 makes float results depend on inputs alone. */
+    int maxCTAs;             /**< RLX_MAX_CTAS: the most GPU blocks that a call uses. */
+    int p2pDisable;          /**< RLX_P2P_DISABLE: 1 sends GPU data through pinned host memory. */
+    int zeroCopy;            /**< RLX_ZERO_COPY: 0 stops peers from reading this rank's buffers. */
+    int hostBuffBytes;       /**< RLX_HOST_BUFFSIZE: this rank's memory for host links. */
+    int deviceBuffBytes;     /**< RLX_DEVICE_BUFFSIZE: this rank's memory for GPU links. */
+    int workBuffBytes;       /**< RLX_WORK_BUFFSIZE: pinned memory that describes large groups. */
+    int netBuffBytes;        /**< RLX_NET_BUFFSIZE: memory for data between nodes. */
 } rlxConfig_t;
 
 #define RLX_CONFIG_INITIALIZER                                                                     \
     {                                                                                              \
-        sizeof(rlxConfig_t), NULL, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                     \
+        sizeof(rlxConfig_t), NULL, NULL, NULL, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,         \
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
-            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT \
+            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
+            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT                       \
     }
 
 /* Version and errors */
@@ -138,6 +146,10 @@ RLX_API const char *rlxGetErrorString(rlxResult_t result);
 /** Why `comm` failed; if it has not, or is NULL, why this thread's last failed call did. Never
  * NULL. The text lasts until `comm` is destroyed, or until this thread's next failed call. */
 RLX_API const char *rlxGetLastError(rlxComm_t comm);
+
+/** Make `message` this thread's last error, for code that wraps or extends rlx. Returns `result`.
+ */
+RLX_API rlxResult_t rlxSetLastError(rlxResult_t result, const char *message);
 
 /* Communicators */
 
@@ -328,8 +340,6 @@ RLX_API rlxResult_t rlxGroupEndAsync(rlxWork_t *work);
 
 /** @return rlxInProgress, or else the work's result. */
 RLX_API rlxResult_t rlxWorkTest(rlxWork_t work);
-
-#define RLX_WAIT_FOREVER (-1.0)
 
 /** Wait at most `seconds` for the work; RLX_TIMEOUT applies too, and fails it.
  * @return rlxInProgress if it is still running, or else its result. */

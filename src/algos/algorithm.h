@@ -33,7 +33,7 @@ void rlx_algorithm_list(char *out, size_t room);
 rlxResult_t rlx_algorithm_build(const rlx_algorithm *algorithm, rlxCollective_t collective,
                                 rlx_place at, rlx_schedule **schedule);
 
-/* A send to `other`, a receive from it, or, if that is this rank, a copy. */
-rlxResult_t rlx_p2p_build(rlx_call_kind kind, int me, int n, int other, rlx_schedule **schedule);
+/* A send to `at.root`, a receive from it, or, if that is this rank, a copy. */
+rlxResult_t rlx_p2p_build(rlx_call_kind kind, rlx_place at, rlx_schedule **schedule);
 
 #endif

@@ -114,6 +114,11 @@ static unsigned loan_flag(const rlx_end *src, size_t nsrc, const rlx_end *dst, s
     return 0;
 }
 
+static bool is_remote(const rlx_builder *b, rlx_end end)
+{
+    return rlx_end_is_link(end) && !rlx_layout_together(b->at.layout, b->at.me, rlx_end_peer(end));
+}
+
 static void emit(rlx_builder *b, const rlx_end *src, size_t nsrc, const rlx_end *dst, size_t ndst,
                  unsigned flags)
 {
@@ -134,6 +139,8 @@ static void emit(rlx_builder *b, const rlx_end *src, size_t nsrc, const rlx_end 
     }
     for (size_t i = 0; i < ndst; i++)
         b->ends.at[b->ends.count++] = dst[i];
+    for (size_t i = 0; i < nsrc + ndst; i++)
+        s.remote |= is_remote(b, b->ends.at[s.first_end + i]) << i;
     b->steps.at[b->steps.count++] = s;
 }
 

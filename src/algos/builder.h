@@ -6,11 +6,13 @@
 #define RLX_ALGOS_BUILDER_H
 
 #include "algos/schedule.h"
+#include "base/layout.h"
 
 typedef struct rlx_builder rlx_builder;
 
 typedef struct {
     int me, n, root;
+    const rlx_layout *layout;
 } rlx_place;
 
 typedef void rlx_describe_fn(rlx_builder *b, rlx_place at);

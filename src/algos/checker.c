@@ -393,7 +393,8 @@ static rlxResult_t set_up(world *w)
 
     const uint32_t slot =
         w->schedules[0]->flags & RLX_SCHEDULE_WHOLE ? w->total_cells * CELL : CELL;
-    const rlx_geometry geometry = {{slot, slot, slot}, .depth = w->check->depth, .channels = 1};
+    const rlx_geometry geometry = {
+        {slot, slot, slot}, .depth = w->check->depth, .channels = 1, .spread_bytes = slot};
     w->scratch_cells = rlx_max(slot / CELL, w->check->depth / 2 * RLX_MAX_WIDENING);
     w->ranks = calloc(n, sizeof *w->ranks);
     w->links = calloc(n * n * RLX_LINK_CLASSES, sizeof *w->links);

@@ -2,13 +2,14 @@
 #ifndef RLX_ALGOS_COST_H
 #define RLX_ALGOS_COST_H
 
+#include "base/layout.h"
 #include "base/link.h"
 
 typedef enum { RLX_FABRIC_HOST, RLX_FABRIC_GPU_PEER, RLX_FABRIC_GPU_PINNED } rlx_fabric;
 
-/* What all ranks know alike about one side, host or device. Neighbouring ranks share a node. */
+/* What all ranks know alike about one side, host or device. */
 typedef struct {
-    int nranks, nodes;
+    rlx_layout layout; /* borrows its tables */
     int crowding;      /* ranks that take turns on a core; 1 if each has its own */
     rlx_fabric fabric; /* the slowest kind of link inside a node */
     rlx_geometry geometry;

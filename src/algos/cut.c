@@ -10,7 +10,9 @@ rlx_cut rlx_cut_make(rlx_call_kind kind, const rlx_schedule *schedule, const rlx
     const bool whole = schedule->flags & RLX_SCHEDULE_WHOLE;
     rlx_cut cut = {
         .total = total,
-        .slot_bytes = geometry->slot_bytes[schedule->link_class],
+        .slot_bytes = schedule->flags & RLX_SCHEDULE_ALL_PAIRS
+                          ? geometry->spread_bytes
+                          : geometry->slot_bytes[schedule->link_class],
         .packet_bytes = geometry->packet_bytes,
         .channels = whole ? 1 : geometry->channels,
         .batch = rlx_geometry_batch(geometry),

@@ -43,7 +43,7 @@ static void share_input(rlx_builder *b, int chunk)
 
 static void allreduce(rlx_builder *b, rlx_place at)
 {
-    rlx_build_shape(b, at.n, RLX_LINK_MAIN, 0);
+    rlx_build_shape(b, at.n, RLX_LINK_MAIN, RLX_SCHEDULE_ALL_PAIRS);
     send_blocks(b, at);
     reduce_chunk(b, at.me, true);
     receive_blocks(b, at);
@@ -67,21 +67,21 @@ static void broadcast(rlx_builder *b, rlx_place at)
 
 static void allgather(rlx_builder *b, rlx_place at)
 {
-    rlx_build_shape(b, at.n, RLX_LINK_MAIN, 0);
+    rlx_build_shape(b, at.n, RLX_LINK_MAIN, RLX_SCHEDULE_ALL_PAIRS);
     share_input(b, at.me);
     receive_blocks(b, at);
 }
 
 static void reducescatter(rlx_builder *b, rlx_place at)
 {
-    rlx_build_shape(b, at.n, RLX_LINK_MAIN, 0);
+    rlx_build_shape(b, at.n, RLX_LINK_MAIN, RLX_SCHEDULE_ALL_PAIRS);
     send_blocks(b, at);
     reduce_chunk(b, at.me, false);
 }
 
 static void alltoall(rlx_builder *b, rlx_place at)
 {
-    rlx_build_shape(b, at.n, RLX_LINK_MAIN, 0);
+    rlx_build_shape(b, at.n, RLX_LINK_MAIN, RLX_SCHEDULE_ALL_PAIRS);
     send_blocks(b, at);
     step(b, at.me, SRC(RLX_INPUT), DST(RLX_OUTPUT));
     receive_blocks(b, at);

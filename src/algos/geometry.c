@@ -8,6 +8,10 @@
 #define HOST_MIN_DEPTH 8
 #define HOST_MAX_DEPTH 64
 
+/* Between nodes each slice is a message, which has a high fixed cost. */
+#define HOST_NET_SLOT (256 * RLX_KIB)
+#define LEAST_SPREAD DEVICE_PACKETS
+
 /* A block pays for a system-wide fence on each slot, so the GPU has few and large ones. */
 #define DEVICE_SLOT (256 * RLX_KIB)
 #define DEVICE_DEPTH 2
@@ -18,28 +22,45 @@ static uint32_t fit(size_t room, size_t most)
     return rlx_min(most, rlx_max(MIN_SLOT, room / MIN_SLOT * MIN_SLOT));
 }
 
-rlx_geometry rlx_geometry_host(int nranks, size_t budget)
+static rlx_geometry with_spread(rlx_geometry g, const rlx_layout *layout, size_t net_budget)
 {
-    const size_t link = budget / (rlx_max(1, nranks - 1) * RLX_LINK_CLASSES);
-    uint32_t depth = HOST_MAX_DEPTH;
-    while (depth > HOST_MIN_DEPTH && link / depth < HOST_SLOT + 2 * RLX_LINE)
-        depth /= 2;
-    const uint32_t slot = fit(link / depth - rlx_min(link / depth, 2 * RLX_LINE), HOST_SLOT);
-    return (rlx_geometry){{slot, slot, slot}, .depth = depth, .channels = 1};
+    const size_t slices = 2 * (size_t)layout->nranks * g.channels * rlx_geometry_batch(&g);
+    g.spread_bytes = g.slot_bytes[RLX_LINK_MAIN];
+    if (layout->nodes > 1)
+        g.spread_bytes = fit(rlx_max(net_budget / slices, LEAST_SPREAD), g.spread_bytes);
+    return g;
 }
 
-rlx_geometry rlx_geometry_device(int nranks, size_t budget, int channels)
+rlx_geometry rlx_geometry_host(const rlx_layout *layout, const rlx_settings *settings)
+{
+    const size_t link = settings->host_bytes / (rlx_max(1, layout->most - 1) * RLX_LINK_CLASSES);
+    const size_t most = layout->nodes > 1 ? HOST_NET_SLOT : HOST_SLOT;
+    uint32_t depth = layout->nodes > 1 ? HOST_MIN_DEPTH : HOST_MAX_DEPTH;
+    while (depth > HOST_MIN_DEPTH && link / depth < most + 2 * RLX_LINE)
+        depth /= 2;
+    const uint32_t slot = fit(link / depth - rlx_min(link / depth, 2 * RLX_LINE), most);
+    return with_spread((rlx_geometry){{slot, slot, slot}, .depth = depth, .channels = 1}, layout,
+                       settings->net_bytes);
+}
+
+rlx_geometry rlx_geometry_device(const rlx_layout *layout, const rlx_settings *settings,
+                                 int channels)
 {
     /* One slot of each class shares `room`. Packets take twice their payload, and what they leave
      * goes 4 : 1 : 2, as the twin links serve only trees, which are chosen for small messages. */
-    const size_t room = budget / (rlx_max(1, nranks - 1) * channels * DEVICE_DEPTH);
-    const uint32_t packets = fit(room / 32, DEVICE_PACKETS);
+    const size_t room =
+        settings->device_bytes / (rlx_max(1, layout->most - 1) * channels * DEVICE_DEPTH);
+    const size_t net_slots = (size_t)channels * (RLX_OUTBOX_SLOTS + RLX_INBOX_SLOTS);
+    const uint32_t most =
+        layout->nodes > 1 ? fit(settings->net_bytes / net_slots, DEVICE_SLOT) : DEVICE_SLOT;
+    const uint32_t packets = fit(room / 32, rlx_min(most, DEVICE_PACKETS));
     const size_t overhead = RLX_LINK_CLASSES * (2 * packets + 2 * RLX_LINE);
     const size_t part = (room - rlx_min(room, overhead)) / 7;
-    return (rlx_geometry){
-        {fit(4 * part, DEVICE_SLOT), fit(part, DEVICE_SLOT / 4), fit(2 * part, DEVICE_SLOT)},
+    const rlx_geometry g = {
+        {fit(4 * part, most), fit(part, rlx_min(most, DEVICE_SLOT / 4)), fit(2 * part, most)},
         .packet_bytes = packets,
         .depth = DEVICE_DEPTH,
         .channels = channels,
     };
+    return with_spread(g, layout, settings->net_bytes);
 }

@@ -3,9 +3,12 @@
 #ifndef RLX_ALGOS_GEOMETRY_H
 #define RLX_ALGOS_GEOMETRY_H
 
+#include "base/layout.h"
 #include "base/link.h"
+#include "base/settings.h"
 
-rlx_geometry rlx_geometry_host(int nranks, size_t budget);
-rlx_geometry rlx_geometry_device(int nranks, size_t budget, int channels);
+rlx_geometry rlx_geometry_host(const rlx_layout *layout, const rlx_settings *settings);
+rlx_geometry rlx_geometry_device(const rlx_layout *layout, const rlx_settings *settings,
+                                 int channels);
 
 #endif

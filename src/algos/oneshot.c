@@ -5,7 +5,7 @@
 static void allreduce(rlx_builder *b, rlx_place at)
 {
     (void)at;
-    rlx_build_shape(b, 1, RLX_LINK_MAIN, RLX_SCHEDULE_OVERWRITES);
+    rlx_build_shape(b, 1, RLX_LINK_MAIN, RLX_SCHEDULE_OVERWRITES | RLX_SCHEDULE_ALL_PAIRS);
 
     rlx_build_begin(b, 0, 1);
     rlx_build_source(b, RLX_INPUT);

@@ -18,7 +18,7 @@ rlxResult_t rlx_planner_check(const rlx_settings *settings)
 static bool applies(const rlx_variant *variant, const rlx_topology *topology,
                     const rlx_settings *settings, const rlx_call_info *call, uint64_t total)
 {
-    if (variant->max_ranks && topology->nranks > variant->max_ranks)
+    if (variant->max_ranks && topology->layout.nranks > variant->max_ranks)
         return false;
     if (variant->whole && (call->varies || total > topology->geometry.slot_bytes[RLX_LINK_MAIN]))
         return false;
@@ -27,7 +27,7 @@ static bool applies(const rlx_variant *variant, const rlx_topology *topology,
 
 static double estimate(const rlx_variant *variant, const rlx_topology *topology, uint64_t total)
 {
-    const double n = topology->nranks, nodes = topology->nodes;
+    const double n = topology->layout.nranks, nodes = topology->layout.nodes;
     const rlx_load alone = {.bytes = (double)total};
     const rlx_load load =
         n == 1 ? alone : variant->load((rlx_problem){(double)total, n, nodes, n / nodes});
@@ -76,7 +76,7 @@ static int count_roots(const rlx_planner *planner, rlx_call_kind kind)
 {
     const rlx_call_info *call = &rlx_calls[kind];
     return call->only_root_sends || call->only_root_receives || rlx_is_p2p(kind)
-               ? planner->topology.nranks
+               ? planner->topology.layout.nranks
                : 1;
 }
 
@@ -95,7 +95,8 @@ void rlx_planner_free(rlx_planner *planner)
 static rlxResult_t find_schedule(rlx_planner *planner, rlx_call_kind kind, int index, int root,
                                  const rlx_schedule **schedule)
 {
-    const rlx_place at = {planner->rank, planner->topology.nranks, root};
+    const rlx_place at = {planner->rank, planner->topology.layout.nranks, root,
+                          &planner->topology.layout};
     const rlxCollective_t collective = rlx_calls[kind].collective;
     rlx_schedule ***by_root = &planner->schedules[kind][index];
 
@@ -103,7 +104,7 @@ static rlxResult_t find_schedule(rlx_planner *planner, rlx_call_kind kind, int i
         return RLX_NO_MEMORY("schedules");
     rlx_schedule **kept = &(*by_root)[root];
     if (!*kept && rlx_is_p2p(kind))
-        RLX_TRY(rlx_p2p_build(kind, at.me, at.n, root, kept));
+        RLX_TRY(rlx_p2p_build(kind, at, kept));
     else if (!*kept)
         RLX_TRY(rlx_algorithm_build(rlx_algorithm_at(collective, index), collective, at, kept));
     *schedule = *kept;

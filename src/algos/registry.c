@@ -75,10 +75,9 @@ static void receive_from_root(rlx_builder *b, rlx_place at)
     step(b, 0, SRC(rlx_link_end(at.root, RLX_LINK_P2P)), DST(RLX_OUTPUT));
 }
 
-rlxResult_t rlx_p2p_build(rlx_call_kind kind, int me, int n, int other, rlx_schedule **schedule)
+rlxResult_t rlx_p2p_build(rlx_call_kind kind, rlx_place at, rlx_schedule **schedule)
 {
-    const rlx_place at = {me, n, other};
-    if (other == me)
+    if (at.root == at.me)
         return rlx_build(copy, at, schedule);
     return rlx_build(kind == RLX_SEND ? send_to_root : receive_from_root, at, schedule);
 }

@@ -39,7 +39,8 @@ enum {
 typedef struct {
     uint32_t first_end; /* the sources, then the destinations */
     uint16_t chunk;
-    uint16_t span; /* how many neighbouring chunks move as one; above 1 only in whole schedules */
+    uint16_t span;   /* how many neighbouring chunks move as one; above 1 only in whole schedules */
+    uint16_t remote; /* bit i: end i is a link to another node */
     uint8_t nsrc, ndst;
     uint8_t raw; /* bit i: source i is a rank's input, not a partial result */
     uint8_t flags;
@@ -50,7 +51,9 @@ enum {
      * differ in span, but the message has to fit a slot. */
     RLX_SCHEDULE_WHOLE = 1 << 0,
     /* In place, the output is written while peers may still need the input: it cannot be lent. */
-    RLX_SCHEDULE_OVERWRITES = 1 << 1
+    RLX_SCHEDULE_OVERWRITES = 1 << 1,
+    /* Every rank sends to every other before it receives; see rlx_geometry.spread_bytes. */
+    RLX_SCHEDULE_ALL_PAIRS = 1 << 2
 };
 
 /* The steps follow this header, and the ends follow the steps. */

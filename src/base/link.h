@@ -7,6 +7,8 @@
 
 #include "base/util.h"
 
+#define RLX_MAX_CHANNELS 64
+
 /* Each ordered pair of ranks has one link of each class, on each channel. */
 typedef enum {
     RLX_LINK_MAIN,
@@ -21,6 +23,10 @@ typedef struct {
     uint32_t packet_bytes; /* a slot's room for flag-in-the-word payload; 0 on the host */
     uint32_t depth;        /* slots in a link: a power of two, at least 2 */
     uint32_t channels;
+
+    /* The slices of a schedule that has every rank send to every other before it receives. Across
+     * nodes they shrink as the job grows, so that what is on its way fits a fixed pool. */
+    uint32_t spread_bytes;
 } rlx_geometry;
 
 /* The slices that a step moves before the next step. More than half the depth could deadlock a
@@ -29,6 +35,12 @@ RLX_INLINE uint32_t rlx_geometry_batch(const rlx_geometry *g)
 {
     return (uint32_t)rlx_min(g->depth / 2, 8);
 }
+
+/* On each channel, a kernel hands slices to the network through one ring of slots, whatever the
+ * peer, and gets them in a few slots that the proxy picks. A step can hold RLX_MAX_ENDS of those.
+ */
+#define RLX_OUTBOX_SLOTS 4
+#define RLX_INBOX_SLOTS 10
 
 /* Counters start just below 2^31 or 2^32, so that a mistake in their width shows in the first
  * moments of every job and not after days. */

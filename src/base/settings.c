@@ -1,17 +1,20 @@
 #include "base/settings.h"
 
 #include "base/error.h"
+#include "base/link.h"
 #include "base/log.h"
 
 #include <ctype.h>
+#include <math.h>
 #include <pthread.h>
+#include <rlx/net.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
-typedef enum { FLAG, NUMBER, SIZE, SECONDS, LEVEL, DEVICE, WORD, TEXT, SECRET } value_kind;
+typedef enum { FLAG, NUMBER, SIZE, SECONDS, LEVEL, DEVICE, NETWORK, WORD, TEXT, SECRET } value_kind;
 
 typedef struct {
     const char *name;
@@ -37,6 +40,11 @@ static const setting table[] = {
      .help = "Force an algorithm, for the collectives that have it and wherever it applies."},
     {"RLX_TIMEOUT", "600", AT(timeout), FIELD(timeout), .kind = SECONDS, .min = 0.001, .max = 1e9,
      .help = "Seconds without progress before a call or init fails."},
+    {"RLX_HEARTBEAT", "30", AT(heartbeat), FIELD(heartbeat), .kind = SECONDS, .shared = true,
+     .min = 0.05, .max = 1e9,
+     .help = "Seconds within which a rank that has frozen or been cut off is reported as lost."},
+    {"RLX_TRACE", "", AT(trace), .kind = TEXT,
+     .help = "Write a timeline of each process's calls to this file, for Perfetto."},
     {"RLX_REPRODUCIBLE", "0", AT(reproducible), FIELD(reproducible), .kind = FLAG, .shared = true,
      .max = 1,
      .help = "Reduce floats in rank order in a wider accumulator, and round once, so that a result "
@@ -59,11 +67,17 @@ static const setting table[] = {
      .help = "The most GPU memory for a rank's links. Slots are 1 to 256 KiB."},
     {"RLX_WORK_BUFFSIZE", "12M", AT(work_bytes), FIELD(workBuffBytes), .kind = SIZE, .min = 65536,
      .max = 1024 * MIB,
+     .help = "Pinned memory that describes large groups to the GPU, about 90 bytes a call. A graph "
+             "holds its share until it is destroyed."},
+    {"RLX_NET", "auto", AT(net), FIELD(net), .kind = NETWORK, .shared = true,
      .help =
-         "Pinned memory that describes large groups to the GPU, about 90 bytes a call. A graph "
-         "holds its share until it is destroyed."},
+         "What carries data between nodes: auto is UCX if every rank can load it, or else TCP."},
+    {"RLX_NET_BUFFSIZE", "16M", AT(net_bytes), FIELD(netBuffBytes), .kind = SIZE, .shared = true,
+     .min = 1, .max = 1024 * MIB,
+     .help = "Memory for a rank's data on its way to and from other nodes, once for host calls and "
+             "once for GPU calls."},
     {"RLX_SOCKET_IFNAME", "", AT(ifname), .kind = TEXT,
-     .help = "Interfaces to listen on during init: prefixes with commas between them, after ^ to "
+     .help = "Interfaces for reaching other nodes: prefixes with commas between them, after ^ to "
              "exclude them, after = to match whole names. Loopback serves if there is no other."},
     {"RLX_HOSTID", "", AT(hostid), .kind = WORD,
      .help = "Ranks with different values count as different nodes."},
@@ -82,12 +96,14 @@ static const setting table[] = {
 
 static bool is_text(const setting *s)
 {
-    return s->kind == WORD || s->kind == TEXT || s->kind == SECRET;
+    return s->kind == NETWORK || s->kind == WORD || s->kind == TEXT || s->kind == SECRET;
 }
 
 static void describe_values(const setting *s, char *out, size_t room)
 {
-    if (is_text(s))
+    if (s->kind == NETWORK)
+        snprintf(out, room, "auto, ucx or tcp");
+    else if (is_text(s))
         snprintf(out, room, "text of up to %d characters", RLX_SETTING_TEXT - 1);
     else if (s->kind == FLAG)
         snprintf(out, room, "0 or 1");
@@ -96,7 +112,7 @@ static void describe_values(const setting *s, char *out, size_t room)
     else if (s->kind == DEVICE)
         snprintf(out, room, "auto, none or a CUDA ordinal");
     else if (s->kind == SECONDS)
-        snprintf(out, room, "seconds, from %g to %.0f", s->min, s->max);
+        snprintf(out, room, "never, or seconds from %g to %.0f", s->min, s->max);
     else if (s->kind == SIZE)
         snprintf(out, room, "a size such as 64K or 4MiB, from %.0f bytes to 1G", s->min);
     else
@@ -174,6 +190,10 @@ static bool parse_number(const setting *s, const char *text, double *value)
         *value = find_word(text, devices) ? RLX_DEVICE_NONE : RLX_DEVICE_AUTO;
         return true;
     }
+    if (s->kind == SECONDS && strcasecmp(text, "never") == 0) {
+        *value = INFINITY;
+        return true;
+    }
     if (!parse_decimal(text, value, &rest))
         return false;
     if (s->kind == SIZE) {
@@ -212,7 +232,12 @@ static rlxResult_t parse(const setting *s, rlx_settings *settings, const char *g
     if (length >= sizeof text)
         return refuse(s, from_config, given);
     for (size_t i = 0; i < length; i++)
-        text[i] = s->kind == WORD ? (char)tolower((unsigned char)start[i]) : start[i];
+        text[i] = s->kind == WORD || s->kind == NETWORK ? (char)tolower((unsigned char)start[i])
+                                                        : start[i];
+
+    static const char *const networks[] = {"auto", "ucx", "tcp", NULL};
+    if (s->kind == NETWORK && find_word(text, networks) < 0)
+        return refuse(s, from_config, given);
 
     double value;
     if (is_text(s))
@@ -235,7 +260,8 @@ static void warn_of_unknown_names(void)
 {
     for (char **entry = environ; entry && *entry; entry++) {
         const size_t length = strcspn(*entry, "=");
-        bool known = strncmp(*entry, "RLX_", 4) != 0;
+        /* UCX reads its own settings from RLX_UCX_*. */
+        bool known = strncmp(*entry, "RLX_", 4) != 0 || strncmp(*entry, "RLX_UCX_", 8) == 0;
         FOR_EACH_SETTING(s)
         known |= strlen(s->name) == length && strncmp(*entry, s->name, length) == 0;
         if (!known)
@@ -268,6 +294,10 @@ static rlxResult_t configure(const setting *s, rlx_settings *settings, const voi
     const double value = s->kind == SECONDS ? *(const double *)field : *(const int *)field;
     if (value == RLX_CONFIG_UNDEF_INT)
         return rlxSuccess;
+    if (s->kind == SECONDS && (value == RLX_WAIT_FOREVER || value == INFINITY)) {
+        store_number(s, settings, INFINITY);
+        return rlxSuccess;
+    }
     if (!(value >= s->min && value <= s->max)) {
         char text[32];
         snprintf(text, sizeof text, "%.10g", value);
@@ -277,10 +307,21 @@ static rlxResult_t configure(const setting *s, rlx_settings *settings, const voi
     return rlxSuccess;
 }
 
+static rlxResult_t adopt_network(rlx_settings *settings, const rlxNet_t *net)
+{
+    if (net->size < sizeof *net)
+        return RLX_REFUSE("config.network->size is %zu: set it to the struct's size", net->size);
+    if (!net->name || !net->open || !net->connect || !net->registerMemory || !net->send ||
+        !net->progress || !net->close)
+        return RLX_REFUSE("config.network needs a name, and all its functions from open to close");
+    snprintf(settings->net, sizeof settings->net, "%s", net->name);
+    return rlxSuccess;
+}
+
 rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *config)
 {
     /* The struct only grows; this is where the first release's ends. */
-    const size_t least = offsetof(rlxConfig_t, workBuffBytes) + sizeof config->workBuffBytes;
+    const size_t least = offsetof(rlxConfig_t, netBuffBytes) + sizeof config->netBuffBytes;
     if (!config)
         return rlxSuccess;
     if (config->size < least || config->size > 4096)
@@ -290,7 +331,9 @@ rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *co
         if (s->field && s->field_offset < config->size)
             RLX_TRY(configure(s, settings, (const char *)config + s->field_offset));
     }
-    return rlxSuccess;
+    if (config->network || config->net)
+        settings->network = config->network;
+    return config->network ? adopt_network(settings, config->network) : rlxSuccess;
 }
 
 void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *shared)
@@ -302,6 +345,8 @@ void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *share
         const void *member = (const char *)settings + s->offset;
         if (s->shared && is_text(s))
             snprintf(shared->values[i++], sizeof *shared->values, "%.23s", (const char *)member);
+        else if (s->shared && s->kind == SECONDS)
+            snprintf(shared->values[i++], sizeof *shared->values, "%g", *(const double *)member);
         else if (s->shared)
             snprintf(shared->values[i++], sizeof *shared->values, "%d", *(const int *)member);
     }

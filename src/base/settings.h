@@ -6,7 +6,7 @@
 #include <stdbool.h>
 
 #define RLX_MAX_RANKS 32768
-#define RLX_MAX_CHANNELS 64
+#define RLX_MAX_NODE_RANKS 1024
 #define RLX_DEVICE_AUTO (-2)
 #define RLX_SETTING_TEXT 256
 
@@ -17,9 +17,12 @@ typedef struct {
     int max_ctas;
     int p2p_disable;
     int zero_copy;
-    int host_bytes, device_bytes, work_bytes;
-    int rank, nranks; /* -1 if unset */
-    double timeout;
+    int host_bytes, device_bytes, work_bytes, net_bytes;
+    int rank, nranks;          /* -1 if unset */
+    double timeout, heartbeat; /* INFINITY for never */
+    const rlxNet_t *network;   /* the caller's own, or NULL */
+    char net[RLX_SETTING_TEXT];
+    char trace[RLX_SETTING_TEXT];
     char algo[RLX_SETTING_TEXT];
     char ifname[RLX_SETTING_TEXT];
     char hostid[RLX_SETTING_TEXT];

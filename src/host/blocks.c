@@ -16,17 +16,17 @@ static rlxResult_t read_extents(const rlx_request *r, const rlx_buffer *buffer, 
                                 extent *extents, uint64_t *reach)
 {
     const rlx_call_info *call = &rlx_calls[r->kind];
-    const rlx_node *node = &r->comm->node;
+    const rlx_roster *roster = &r->comm->roster;
     const bool own_block_only = (sending ? call->send : call->recv) == RLX_HOLDS_BLOCK;
     const uint64_t size = rlx_types[r->type].bytes, most = RLX_MAX_BYTES / size;
 
     if (!own_block_only && !buffer->counts)
         return RLX_REFUSE("%s: %s is NULL", call->function, sending ? "sendcounts" : "recvcounts");
     size_t next = 0;
-    for (int i = 0; i < node->nranks; i++) {
-        const size_t count = !own_block_only   ? buffer->counts[i]
-                             : i == node->rank ? buffer->count
-                                               : 0;
+    for (int i = 0; i < roster->nranks; i++) {
+        const size_t count = !own_block_only     ? buffer->counts[i]
+                             : i == roster->rank ? buffer->count
+                                                 : 0;
         const size_t first = count == 0 ? 0 : buffer->displs ? buffer->displs[i] : next;
         if (count > most || first > most - count)
             return rlx_refuse_count(r, rlx_max(count, first));
@@ -63,15 +63,15 @@ static bool any_overlap(range *ranges, size_t count)
 static rlxResult_t check_overlap(const rlx_request *r, rlx_task *task, const extent *send,
                                  const extent *recv, range *ranges)
 {
-    const rlx_node *node = &r->comm->node;
+    const rlx_roster *roster = &r->comm->roster;
     const uint64_t from = task->op.send, to = task->op.recv;
-    const extent *own_send = &send[node->rank], *own_recv = &recv[node->rank];
+    const extent *own_send = &send[roster->rank], *own_recv = &recv[roster->rank];
     size_t count = 0;
 
     task->in_place = r->kind != RLX_ALLTOALLV && own_send->bytes && own_recv->bytes &&
                      from + own_send->at == to + own_recv->at;
-    for (int i = 0; i < node->nranks; i++) {
-        if (from && send[i].bytes && !(task->in_place && i == node->rank))
+    for (int i = 0; i < roster->nranks; i++) {
+        if (from && send[i].bytes && !(task->in_place && i == roster->rank))
             ranges[count++] = (range){from + send[i].at, from + send[i].at + send[i].bytes, false};
         if (to && recv[i].bytes)
             ranges[count++] = (range){to + recv[i].at, to + recv[i].at + recv[i].bytes, true};
@@ -86,7 +86,7 @@ static rlxResult_t lay_out(const rlx_request *r, bool sends, bool receives, rlx_
                            extent *send, range *ranges)
 {
     const rlx_call_info *call = &rlx_calls[r->kind];
-    const int me = r->comm->node.rank, n = r->comm->node.nranks;
+    const int me = r->comm->roster.rank, n = r->comm->roster.nranks;
     extent *recv = send + n;
 
     task->reach = (rlx_reach){0};
@@ -110,7 +110,7 @@ static rlxResult_t lay_out(const rlx_request *r, bool sends, bool receives, rlx_
 rlxResult_t rlx_request_lay_out_blocks(const rlx_request *request, bool sends, bool receives,
                                        rlx_task *task)
 {
-    const size_t n = request->comm->node.nranks;
+    const size_t n = request->comm->roster.nranks;
     extent *extents = calloc(2 * n, sizeof *extents);
     range *ranges = malloc(2 * n * sizeof *ranges);
     task->blocks = malloc(n * sizeof *task->blocks);

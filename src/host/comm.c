@@ -15,6 +15,7 @@ static void release(rlxComm_t comm)
     rlx_memory_close(&comm->memory);
     rlx_operators_close(&comm->operators);
     rlx_node_close(&comm->node);
+    rlx_roster_close(&comm->roster);
     rlx_bootstrap_close(&comm->bootstrap);
     *(volatile uint64_t *)&comm->magic = 0;
     free(comm);
@@ -23,12 +24,14 @@ static void release(rlxComm_t comm)
 static rlxResult_t open_parts(rlxComm_t comm)
 {
     rlx_bootstrap *b = &comm->bootstrap;
-    RLX_TRY(
-        rlx_node_open(&comm->node, b, &comm->settings, comm->binding.ordinal != RLX_DEVICE_NONE));
+    RLX_TRY(rlx_roster_open(&comm->roster, b, &comm->settings,
+                            comm->binding.ordinal != RLX_DEVICE_NONE));
+    RLX_TRY(rlx_bootstrap_agree(b, "meeting on the nodes",
+                                rlx_node_open(&comm->node, &comm->roster, b, &comm->settings)));
     rlx_health_init(&comm->health, &comm->node);
     RLX_TRY(rlx_bootstrap_agree(b, "opening host links",
                                 rlx_engine_open(&comm->engine, b, &comm->health, &comm->settings)));
-    if (!comm->node.all_have_gpus)
+    if (!comm->roster.all_have_gpus)
         return rlxSuccess;
     /* This barrier also keeps any rank from launching a kernel that waits, while another still
      * makes driver calls that would wait for that kernel. */
@@ -58,7 +61,7 @@ rlxResult_t rlx_comm_create(rlx_bootstrap *bootstrap, const rlx_settings *settin
         release(c);
         return rlx_error_raise(&error);
     }
-    RLX_INFO("rank %d of %d is ready, on GPU %d (-1 is none)", c->node.rank, c->node.nranks,
+    RLX_INFO("rank %d of %d is ready, on GPU %d (-1 is none)", c->roster.rank, c->roster.nranks,
              binding->ordinal);
     c->magic = RLX_COMM_MAGIC;
     *comm = c;
@@ -81,7 +84,9 @@ rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function)
 
 rlxResult_t rlx_comm_after_exchange(rlxComm_t comm, rlxResult_t result)
 {
-    return comm->bootstrap.open ? result : rlx_health_fail(&comm->health, result);
+    return comm->bootstrap.open && comm->node.bootstrap->open
+               ? result
+               : rlx_health_fail(&comm->health, result);
 }
 
 rlxResult_t rlxCommFinalize(rlxComm_t comm)
@@ -107,7 +112,7 @@ rlxResult_t rlxCommDestroy(rlxComm_t comm)
         return RLX_FAIL(rlxInvalidUsage,
                         "rlxCommDestroy: rank %d has %zu unfinished work handle%s; wait for the "
                         "work, or call rlxCommFinalize, first",
-                        comm->node.rank, unfinished, unfinished == 1 ? "" : "s");
+                        comm->roster.rank, unfinished, unfinished == 1 ? "" : "s");
     if (rlx_group_uses(comm))
         return RLX_FAIL(
             rlxInvalidUsage,
@@ -135,7 +140,7 @@ rlxResult_t rlxCommCount(rlxComm_t comm, int *nranks)
 {
     RLX_TRY(rlx_comm_check(comm, __func__));
     RLX_NEED(nranks);
-    *nranks = comm->node.nranks;
+    *nranks = comm->roster.nranks;
     return rlxSuccess;
 }
 
@@ -143,7 +148,7 @@ rlxResult_t rlxCommUserRank(rlxComm_t comm, int *rank)
 {
     RLX_TRY(rlx_comm_check(comm, __func__));
     RLX_NEED(rank);
-    *rank = comm->node.rank;
+    *rank = comm->roster.rank;
     return rlxSuccess;
 }
 

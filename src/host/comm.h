@@ -16,6 +16,7 @@ struct rlxComm {
     uint64_t magic;
     rlx_binding binding;
     rlx_gpu_side *gpu; /* NULL unless every rank has a GPU */
+    rlx_roster roster;
     rlx_node node;
     rlx_engine engine;
     rlx_health health;

@@ -21,25 +21,26 @@ rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *he
                             const rlx_settings *settings)
 {
     const rlx_node *node = health->node;
-    const rlx_topology topology = {node->nranks, 1, node->crowding, RLX_FABRIC_HOST,
-                                   rlx_geometry_host(node->nranks, settings->host_bytes)};
+    const rlx_roster *roster = node->roster;
+    const rlx_topology topology = {roster->layout, roster->crowding, RLX_FABRIC_HOST,
+                                   rlx_geometry_host(&roster->layout, settings)};
 
-    engine->driven = &node->board->seats[node->rank].driven;
-    engine->bell = &node->board->seats[node->rank].bell;
+    (void)b;
+    engine->driven = &rlx_node_own_seat(node)->driven;
+    engine->bell = &rlx_node_own_seat(node)->bell;
     engine->health = health;
-    engine->spins = node->crowding > 1 ? 0 : SPINS;
+    engine->spins = roster->shares_cores ? 0 : SPINS;
     engine->timeout = settings->timeout;
     rlx_background_init(&engine->background);
-    rlx_planner_init(&engine->planner, &topology, settings, node->rank);
-    RLX_TRY(
-        rlx_executor_open(&engine->executor, b, node, &topology.geometry, settings->reproducible));
-    if (node->rank == 0 && node->nranks > 1)
+    rlx_planner_init(&engine->planner, &topology, settings, roster->rank);
+    RLX_TRY(rlx_executor_open(&engine->executor, node, &topology.geometry, settings->reproducible));
+    if (roster->rank == 0 && roster->nranks > 1)
         RLX_INFO("host links: shared memory, %u slots of %u bytes; %d ranks to a core",
                  topology.geometry.depth, topology.geometry.slot_bytes[RLX_LINK_MAIN],
-                 node->crowding);
+                 roster->crowding);
 
-    engine->queues = calloc(rlx_queue_count(node->nranks), sizeof *engine->queues);
-    engine->busy = calloc(rlx_queue_count(node->nranks), sizeof(rlx_queue *));
+    engine->queues = calloc(rlx_queue_count(roster->nranks), sizeof *engine->queues);
+    engine->busy = calloc(rlx_queue_count(roster->nranks), sizeof(rlx_queue *));
     return engine->queues && engine->busy ? rlxSuccess : RLX_NO_MEMORY("queues");
 }
 
@@ -103,8 +104,8 @@ static void finish_head(rlx_queue *queue, rlxResult_t result)
  * once will not read them again. Our own claim is not held: the peer may be here too. */
 static void wait_for_borrowers(const rlx_node *node)
 {
-    for (int rank = 0; rank < node->nranks; rank++)
-        while (node->same_process[rank] && atomic_load(&node->board->seats[rank].driven))
+    for (int seat = 0; seat < node->nseats; seat++)
+        while (node->same_process[seat] && atomic_load(&node->board->seats[seat].driven))
             sched_yield();
 }
 
@@ -140,8 +141,27 @@ static rlxResult_t advance_queues(rlx_engine *engine, bool *moved)
     return rlxSuccess;
 }
 
+static uint64_t wait_word(const rlx_task *task)
+{
+    if (rlx_is_p2p(task->kind))
+        return rlx_wait_word(task->kind == RLX_SEND ? RLX_WAIT_SEND : RLX_WAIT_RECV, 0, task->root);
+    return rlx_wait_word(RLX_WAIT_COLLECTIVE, task->number - RLX_FIRST_CALL, task->awaited);
+}
+
+static void beat(rlx_engine *engine, bool moved)
+{
+    rlx_beat *own = engine->executor.pulse->beats;
+    uint64_t wait = 0;
+    if (moved)
+        __atomic_store_n(&own->moves, own->moves + 1, __ATOMIC_RELAXED);
+    else if (count_busy(engine))
+        wait = wait_word(engine->queues[0].head ? engine->queues[0].head : engine->busy[0]->head);
+    __atomic_store_n(&own->wait, wait, __ATOMIC_RELAXED);
+}
+
 static rlxResult_t watch_the_time(rlx_engine *engine, bool moved)
 {
+    beat(engine, moved);
     if (moved || !count_busy(engine)) {
         engine->stalled_since = 0;
         return rlxSuccess;
@@ -154,6 +174,8 @@ static rlxResult_t watch_the_time(rlx_engine *engine, bool moved)
     const rlx_task *stuck = engine->queues[0].head ? engine->queues[0].head : engine->busy[0]->head;
     return rlx_executor_report_timeout(&engine->executor, stuck, engine->timeout);
 }
+
+void rlx_engine_tend(rlx_engine *engine) { (void)engine; }
 
 rlx_poll rlx_engine_poll(rlx_engine *engine)
 {

@@ -56,6 +56,10 @@ typedef enum { RLX_POLL_IDLE, RLX_POLL_TAKEN, RLX_POLL_MOVED } rlx_poll;
 /* Advances every queue once, unless another thread is driving. */
 rlx_poll rlx_engine_poll(rlx_engine *engine);
 
+/* Lets the network finish what returned calls have left to it. It never waits, and runs no task.
+ * Call it every so often, from any thread. */
+void rlx_engine_tend(rlx_engine *engine);
+
 /* For a thread that waits on this engine's bell. With `alone`, it waits for nothing else. */
 rlx_waiter rlx_engine_waiter(const rlx_engine *engine, bool alone);
 

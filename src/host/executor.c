@@ -16,14 +16,14 @@ typedef struct {
     rlx_writer *writers[RLX_MAX_ENDS]; /* for each of the fold's destinations that is a slot */
 } move;
 
-rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node *node,
-                              const rlx_geometry *geometry, bool reproducible)
+rlxResult_t rlx_executor_open(rlx_executor *x, const rlx_node *node, const rlx_geometry *geometry,
+                              bool reproducible)
 {
-    x->rank = node->rank;
-    x->nranks = node->nranks;
+    x->rank = node->roster->rank;
+    x->nranks = node->roster->nranks;
     x->reproducible = reproducible;
-    x->next_number = RLX_FIRST_CALL;
-    RLX_TRY(rlx_host_links_open(&x->links, b, node, geometry));
+    x->pulse = &rlx_node_own_seat(node)->pulses[rlxMemHost];
+    RLX_TRY(rlx_host_links_open(&x->links, node, geometry));
     x->scratch = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN] *
                                              rlx_geometry_batch(geometry) * RLX_MAX_WIDENING);
     x->staging = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN]);
@@ -37,18 +37,33 @@ void rlx_executor_close(rlx_executor *x)
     free(x->staging);
 }
 
+static rlx_signature sign(const rlx_task *task, uint64_t chunk_bytes)
+{
+    return (rlx_signature){task->blocks ? chunk_bytes : task->op.signed_bytes,
+                           (uint64_t)task->number << 32 | task->op.call};
+}
+
+RLX_INLINE void remember(rlx_executor *x, rlx_signature signature)
+{
+    rlx_past_call *entry = &x->pulse->calls[x->begun % RLX_HISTORY];
+    x->hash = rlx_history_hash(x->hash, signature);
+    /* A reader that acquires one of these also sees that the entry's old call is out of date. */
+    __atomic_store_n(&entry->signature.bytes, signature.bytes, __ATOMIC_RELEASE);
+    __atomic_store_n(&entry->signature.call, signature.call, __ATOMIC_RELEASE);
+    __atomic_store_n(&entry->hash, x->hash, __ATOMIC_RELEASE);
+    __atomic_store_n(&x->pulse->begun, ++x->begun, __ATOMIC_RELEASE);
+}
+
 void rlx_executor_begin(rlx_executor *x, rlx_task *task)
 {
     for (unsigned lane = 0; lane < task->schedule->nlanes; lane++)
         task->cursors[lane] = rlx_walk_start(task->schedule, lane);
     task->unfinished_lanes = (1U << task->schedule->nlanes) - 1;
-    task->number = rlx_is_p2p(task->kind) ? 0 : x->next_number++;
-}
-
-static rlx_signature sign(const rlx_task *task, uint64_t chunk_bytes)
-{
-    return (rlx_signature){task->blocks ? chunk_bytes : task->op.signed_bytes,
-                           (uint64_t)task->number << 32 | task->op.call};
+    task->number = 0;
+    if (!rlx_is_p2p(task->kind)) {
+        task->number = (uint32_t)x->begun + RLX_FIRST_CALL;
+        remember(x, sign(task, 0));
+    }
 }
 
 RLX_INLINE char *local_address(const rlx_executor *x, const rlx_task *task, rlx_end end,
@@ -79,8 +94,9 @@ RLX_INLINE rlxResult_t find_sources(rlx_executor *x, rlx_task *task, move *m)
         if (slot->signature.bytes != m->signature.bytes ||
             slot->signature.call != m->signature.call)
             return rlx_report_mismatch(x->rank, m->signature, rlx_end_peer(end), slot->signature);
-        m->fold.src[i] = lent ? rlx_link_borrow(&x->links, rlx_end_peer(end), slot->loan)
-                              : rlx_slot_payload(slot, m->slice.bytes);
+        m->fold.src[i] =
+            lent ? rlx_link_borrow(&x->links, &x->links.in[rlx_end_link(end)], slot->loan)
+                 : rlx_slot_payload(slot, m->slice.bytes);
         m->fold.scalar[i] = slot->scalar;
     }
     return rlxSuccess;

@@ -8,15 +8,16 @@
 typedef struct {
     int rank, nranks;
     bool reproducible;
-    uint32_t next_number; /* of a collective */
+    rlx_pulse *pulse;
+    uint64_t begun, hash; /* as in the pulse */
     char *scratch;
     char *staging; /* one slice, on its way to a slot */
     rlx_host_links links;
 } rlx_executor;
 
 /* Collective. An executor of all zeros may be closed, and so may one whose opening failed. */
-rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node *node,
-                              const rlx_geometry *geometry, bool reproducible);
+rlxResult_t rlx_executor_open(rlx_executor *x, const rlx_node *node, const rlx_geometry *geometry,
+                              bool reproducible);
 void rlx_executor_close(rlx_executor *x);
 
 /* Call on planned tasks, in the order in which they were posted. */

@@ -34,6 +34,9 @@ void rlx_gpu_close(rlxComm_t comm);
 /* Waits for everything that was queued. */
 rlxResult_t rlx_gpu_drain(rlxComm_t comm);
 
+/* As rlx_engine_tend(). It makes no driver call. */
+void rlx_gpu_tend(rlxComm_t comm);
+
 const rlx_topology *rlx_gpu_topology(rlxComm_t comm);
 
 rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream_t stream);

@@ -38,7 +38,7 @@ rlxResult_t rlx_group_note(rlxResult_t result)
 
 static bool is_to_self(const rlx_task *task)
 {
-    return rlx_is_p2p(task->kind) && task->root == task->comm->node.rank;
+    return rlx_is_p2p(task->kind) && task->root == task->comm->roster.rank;
 }
 
 static rlxResult_t refuse_unmatched(const rlx_task *task)

@@ -8,7 +8,7 @@ void rlx_health_init(rlx_health *health, const rlx_node *node)
 static rlxResult_t report_stop(const rlx_node *node, uint64_t stop)
 {
     const int rank = rlx_stop_rank(stop), channel = rlx_stop_channel(stop);
-    const rlx_seat *seat = &node->board->seats[rank];
+    const rlx_seat *seat = &node->board->seats[rlx_layout_local(&node->roster->layout, rank)];
 
     if (channel >= 0) {
         const rlx_fault *fault = &seat->faults[channel];
@@ -31,11 +31,11 @@ static rlxResult_t settle(rlx_health *health, rlxResult_t own)
         uint64_t stop = atomic_load(&node->board->stop);
         rlx_error_keep(&health->failure, stop ? report_stop(node, stop) : own);
         if (!stop) {
-            node->board->seats[node->rank].failure = health->failure;
+            rlx_node_own_seat(node)->failure = health->failure;
             atomic_compare_exchange_strong(&node->board->stop, &stop,
-                                           rlx_stop_word(node->rank, -1));
-            for (int rank = 0; rank < node->nranks; rank++)
-                rlx_bell_ring(&node->board->seats[rank].bell);
+                                           rlx_stop_word(node->roster->rank, -1));
+            for (int seat = 0; seat < node->nseats; seat++)
+                rlx_bell_ring(&node->board->seats[seat].bell);
         }
     }
     pthread_mutex_unlock(&health->lock);

@@ -7,9 +7,6 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Declared in <rlx/mpi.h>, which the library cannot include. */
-RLX_API rlxResult_t rlxSetLastError(rlxResult_t result, const char *message);
-
 rlxResult_t rlxSetLastError(rlxResult_t result, const char *message)
 {
     return RLX_FAIL(result, "%s", message ? message : "");
@@ -128,13 +125,14 @@ rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective, 
     RLX_TRY(rlx_settings_load(&settings));
     RLX_TRY(rlx_planner_check(&settings));
 
-    rlx_topology topology = {nodes * ranksPerNode, nodes, 1, RLX_FABRIC_HOST,
-                             rlx_geometry_host(ranksPerNode, settings.host_bytes)};
+    rlx_topology topology = {.crowding = 1, .fabric = RLX_FABRIC_HOST};
+    RLX_TRY(rlx_layout_make_even(&topology.layout, nodes, ranksPerNode));
+    topology.geometry = rlx_geometry_host(&topology.layout, &settings);
     if (kind == rlxMemDevice) {
         topology.fabric = settings.p2p_disable ? RLX_FABRIC_GPU_PINNED : RLX_FABRIC_GPU_PEER;
-        topology.geometry =
-            rlx_geometry_device(ranksPerNode, settings.device_bytes, settings.max_ctas);
+        topology.geometry = rlx_geometry_device(&topology.layout, &settings, settings.max_ctas);
     }
     rlx_planner_choose(&topology, &settings, (rlx_call_kind)collective, bytes, plan);
+    rlx_layout_free(&topology.layout);
     return rlxSuccess;
 }

@@ -92,9 +92,9 @@ static rlxResult_t prepare_join(rlx_init *init, const char *function, const rlxC
 {
     RLX_TRY(rlx_check_not_in_callback(function));
     RLX_TRY(rlx_settings_load(&init->settings));
-    if (init->nranks < 1 || init->nranks > RLX_MAX_NODE_RANKS)
+    if (init->nranks < 1 || init->nranks > RLX_MAX_RANKS)
         return RLX_REFUSE("%s: nranks is %d, but a communicator has 1 to %d ranks", function,
-                          init->nranks, RLX_MAX_NODE_RANKS);
+                          init->nranks, RLX_MAX_RANKS);
     if (init->rank < 0 || init->rank >= init->nranks)
         return RLX_REFUSE("%s: rank %d is out of range for %d ranks", function, init->rank,
                           init->nranks);

@@ -3,7 +3,7 @@
 #define RLX_HOST_INIT_H
 
 #include "host/gpu.h"
-#include "transport/root.h"
+#include "transport/control/root.h"
 
 typedef struct rlx_init {
     rlxComm_t *out;

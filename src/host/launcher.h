@@ -2,7 +2,7 @@
 #ifndef RLX_HOST_LAUNCHER_H
 #define RLX_HOST_LAUNCHER_H
 
-#include "transport/root.h"
+#include "transport/control/root.h"
 
 rlxResult_t rlx_launcher_place(const rlx_settings *settings, int *rank, int *nranks);
 

@@ -22,35 +22,44 @@ void rlx_memory_close(rlx_memory *memory)
     }
 }
 
-/* One segment holds all ranks' parts, one after the other. */
-static rlxResult_t grow_on_host(rlxComm_t comm, size_t index, uint64_t bytes, uint64_t *base)
+/* One segment holds the parts of all the node's ranks, one after the other. */
+static rlxResult_t share_on_node(rlxComm_t comm, uint64_t bytes, rlx_segment **segment,
+                                 uint64_t **distances)
 {
+    const rlx_node *node = &comm->node;
     const uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    if (bytes > installed / comm->node.nranks)
+    if (bytes > installed / node->nseats)
         return RLX_FAIL(
             rlxSystemError,
             "rlxSymAlloc: %llu bytes for each of %d ranks is more memory than this node has",
-            (unsigned long long)bytes, comm->node.nranks);
+            (unsigned long long)bytes, node->nseats);
 
-    rlx_segment *segment;
-    uint64_t *distances;
-    RLX_TRY(rlx_segment_share(&comm->bootstrap, "rlx-heap", bytes * comm->node.nranks, &segment));
-    const uint64_t mapped_at = (uint64_t)segment->base;
-    const rlxResult_t result =
-        rlx_bootstrap_allgather(&comm->bootstrap, &mapped_at, sizeof mapped_at, &distances);
-    if (result != rlxSuccess) {
+    RLX_TRY(rlx_segment_share(node->bootstrap, "rlx-heap", bytes * node->nseats, segment));
+    const uint64_t mapped_at = (uint64_t)(*segment)->base;
+    RLX_TRY(rlx_bootstrap_allgather(node->bootstrap, &mapped_at, sizeof mapped_at, distances));
+    for (int seat = 0; seat < node->nseats; seat++)
+        (*distances)[seat] = mapped_at - (*distances)[seat];
+    return rlxSuccess;
+}
+
+static rlxResult_t grow_on_host(rlxComm_t comm, size_t index, uint64_t bytes, uint64_t *base)
+{
+    rlx_segment *segment = NULL;
+    uint64_t *distances = NULL;
+    rlxResult_t result = share_on_node(comm, bytes, &segment, &distances);
+
+    /* No rank lends from it before all can find it. */
+    atomic_store(&comm->engine.executor.links.distances[RLX_REGION_HEAP + index], distances);
+    result = rlx_bootstrap_agree(&comm->bootstrap, "growing the heap", result);
+    if (result != rlxSuccess || !segment) {
         rlx_segment_release(segment);
+        free(distances);
         return result;
     }
-    for (int rank = 0; rank < comm->node.nranks; rank++)
-        distances[rank] = mapped_at - distances[rank];
-
     comm->memory.host_segments[index] = segment;
     comm->memory.host_distances[index] = distances;
-    atomic_store(&comm->engine.executor.links.distances[RLX_REGION_HEAP + index], distances);
-    *base = mapped_at + comm->node.rank * bytes;
-    /* No rank lends from it before all can find it. */
-    return rlx_bootstrap_agree(&comm->bootstrap, "growing the heap", rlxSuccess);
+    *base = (uint64_t)segment->base + comm->node.seat * bytes;
+    return rlxSuccess;
 }
 
 static rlxResult_t grow(rlxComm_t comm, rlxMemKind_t kind, size_t index, uint64_t bytes)
@@ -113,7 +122,7 @@ static rlxResult_t allocate(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm
     request mine = {.bytes = bytes, .kind = kind}, *all;
     const uint64_t growth = rlx_heap_find(heap, rlx_max(bytes, 1), &mine.place);
     RLX_TRY(rlx_bootstrap_allgather(&comm->bootstrap, &mine, sizeof mine, &all));
-    const rlxResult_t result = compare_requests(all, comm->node.nranks);
+    const rlxResult_t result = compare_requests(all, comm->roster.nranks);
     free(all);
     RLX_TRY(result);
 

@@ -17,11 +17,11 @@ RLX_INLINE rlxResult_t lay_out_evenly(const rlx_request *r, bool sends, bool rec
                                       rlx_task *task)
 {
     const rlx_call_info *call = &rlx_calls[r->kind];
-    const rlx_node *node = &r->comm->node;
+    const rlx_roster *roster = &r->comm->roster;
     const size_t count = r->kind == RLX_RECV ? r->recv.count : r->send.count;
     const bool in_blocks = call->send == RLX_HOLDS_BLOCKS || call->recv == RLX_HOLDS_BLOCKS;
     const uint64_t bytes = count * rlx_types[r->type].bytes,
-                   total = in_blocks ? bytes * node->nranks : bytes;
+                   total = in_blocks ? bytes * roster->nranks : bytes;
     if (count > RLX_MAX_BYTES || total > RLX_MAX_BYTES)
         return rlx_refuse_count(r, count);
 
@@ -30,7 +30,7 @@ RLX_INLINE rlxResult_t lay_out_evenly(const rlx_request *r, bool sends, bool rec
     task->reach.send = !sends ? 0 : call->send == RLX_HOLDS_BLOCK ? bytes : total;
     task->reach.recv = !receives ? 0 : call->recv == RLX_HOLDS_BLOCK ? bytes : total;
 
-    const uint64_t send = task->op.send, recv = task->op.recv, own = node->rank * bytes;
+    const uint64_t send = task->op.send, recv = task->op.recv, own = roster->rank * bytes;
     task->in_place = task->reach.send && task->reach.recv && send < recv + task->reach.recv &&
                      recv < send + task->reach.send;
     if (!task->in_place || !send || !recv)
@@ -96,9 +96,9 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
 
     RLX_TRY(rlx_comm_check_usable(r->comm, call->function));
     RLX_TRY(rlx_check_type(r->type, call->function));
-    if (r->root < 0 || r->root >= r->comm->node.nranks)
+    if (r->root < 0 || r->root >= r->comm->roster.nranks)
         return RLX_REFUSE("%s: %s %d is out of range for %d ranks", call->function,
-                          p2p ? "peer" : "root", r->root, r->comm->node.nranks);
+                          p2p ? "peer" : "root", r->root, r->comm->roster.nranks);
     op->scalar = 0;
     op->scalar_bytes = 0;
     if (call->reduces)
@@ -113,7 +113,7 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
     op->recv = (uint64_t)r->recv.at;
     op->call = rlx_call_word(r->kind, r->type, reduction, p2p ? 0 : r->root);
 
-    const bool is_root = r->root == r->comm->node.rank;
+    const bool is_root = r->root == r->comm->roster.rank;
     const bool sends = call->send != RLX_HOLDS_NOTHING && (is_root || !call->only_root_sends);
     const bool receives = call->recv != RLX_HOLDS_NOTHING && (is_root || !call->only_root_receives);
     RLX_TRY(call->varies ? rlx_request_lay_out_blocks(r, sends, receives, task)

@@ -13,7 +13,7 @@ rlxResult_t rlx_task_plan(rlx_task *task, rlx_planner *planner, uint64_t least_l
 
     if (task->blocks) {
         uint64_t largest = 0;
-        for (int i = 0; i < planner->topology.nranks; i++)
+        for (int i = 0; i < planner->topology.layout.nranks; i++)
             largest =
                 rlx_max(largest, rlx_max(task->blocks[i].send_bytes, task->blocks[i].recv_bytes));
         op->cut = rlx_cut_make(task->kind, plan->schedule, &planner->topology.geometry, task->total,

@@ -48,7 +48,7 @@ static unsigned lowest_lendable_region(const rlx_gpu_peers *peers, int peer)
         return RLX_REGIONS;
     if (!peers->node->same_process[peer])
         return RLX_REGION_HEAP;
-    return peers->cards[peer].context == peers->cards[peers->node->rank].context
+    return peers->cards[peer].context == peers->cards[peers->node->seat].context
                ? RLX_REGION_PRIVATE
                : RLX_REGION_REGISTERED;
 }
@@ -56,7 +56,7 @@ static unsigned lowest_lendable_region(const rlx_gpu_peers *peers, int peer)
 void rlx_gpu_links_describe(const rlx_gpu_links *links, const rlx_gpu_peers *peers,
                             unsigned channel, rlx_gpu_link *table)
 {
-    const int n = peers->node->nranks, me = peers->node->rank;
+    const int n = peers->node->nseats, me = peers->node->seat;
     for (int i = 0; i < 2 * n * RLX_LINK_CLASSES; i++) {
         const int link_class = i % RLX_LINK_CLASSES, peer = i / RLX_LINK_CLASSES % n;
         const bool outgoing = i >= n * RLX_LINK_CLASSES, mapped = peers->mappable[peer];

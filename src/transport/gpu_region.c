@@ -32,19 +32,19 @@ static retired *retirees;
 
 static rlxResult_t allocate(rlx_gpu_region *region, const rlx_node *node, size_t bytes)
 {
-    region->mapped = calloc(2 * (size_t)node->nranks, sizeof *region->mapped);
+    region->mapped = calloc(2 * (size_t)node->nseats, sizeof *region->mapped);
     if (!region->mapped)
         return RLX_NO_MEMORY("a list of GPU addresses");
-    region->theirs = region->mapped + node->nranks;
+    region->theirs = region->mapped + node->nseats;
 
     CUdeviceptr own;
     bytes = rlx_round_up(bytes, SHARING_UNIT);
     const CUresult result = rlx_cu.MemAlloc(&own, bytes);
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
         return RLX_FAIL(rlxUnhandledCudaError,
-                        "rank %d is out of GPU memory: it needs %zu bytes more", node->rank, bytes);
+                        "rank %d is out of GPU memory: it needs %zu bytes more", node->seat, bytes);
     RLX_TRY(rlx_driver_check(result, "cuMemAlloc"));
-    region->mapped[node->rank] = own;
+    region->mapped[node->seat] = own;
     return rlxSuccess;
 }
 
@@ -54,9 +54,9 @@ rlxResult_t rlx_gpu_region_allocate(rlx_gpu_region *region, rlx_bootstrap *b,
     const rlx_node *node = peers->node;
     const rlxResult_t result =
         rlx_bootstrap_agree(b, "allocating GPU memory", allocate(region, node, bytes));
-    if (result != rlxSuccess && region->mapped && region->mapped[node->rank]) {
-        rlx_cu.MemFree(region->mapped[node->rank]);
-        region->mapped[node->rank] = 0;
+    if (result != rlxSuccess && region->mapped && region->mapped[node->seat]) {
+        rlx_cu.MemFree(region->mapped[node->seat]);
+        region->mapped[node->seat] = 0;
     }
     return result;
 }
@@ -64,14 +64,14 @@ rlxResult_t rlx_gpu_region_allocate(rlx_gpu_region *region, rlx_bootstrap *b,
 rlxResult_t rlx_gpu_region_map(rlx_gpu_region *region, rlx_bootstrap *b, const rlx_gpu_peers *peers)
 {
     const rlx_node *node = peers->node;
-    offer mine = {.address = region->mapped[node->rank]}, *all;
+    offer mine = {.address = region->mapped[node->seat]}, *all;
     bool wanted = false;
-    for (int rank = 0; rank < node->nranks; rank++)
+    for (int rank = 0; rank < node->nseats; rank++)
         wanted |= peers->mappable[rank] && !node->same_process[rank];
     mine.exported = wanted && rlx_cu.IpcGetMemHandle(&mine.handle, mine.address) == CUDA_SUCCESS;
     RLX_TRY(rlx_bootstrap_allgather(b, &mine, sizeof mine, &all));
 
-    for (int rank = 0; rank < node->nranks; rank++) {
+    for (int rank = 0; rank < node->nseats; rank++) {
         CUdeviceptr opened = all[rank].address;
         region->theirs[rank] = all[rank].address;
         if (!peers->mappable[rank])
@@ -82,7 +82,7 @@ rlxResult_t rlx_gpu_region_map(rlx_gpu_region *region, rlx_bootstrap *b, const r
                                      CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) == CUDA_SUCCESS))
             region->mapped[rank] = opened;
         else
-            RLX_INFO("rank %d cannot open the GPU memory of rank %d", node->rank, rank);
+            RLX_INFO("rank %d cannot open the GPU memory of rank %d", node->seat, rank);
     }
     free(all);
     return rlxSuccess;
@@ -102,17 +102,17 @@ void rlx_gpu_region_close(rlx_gpu_region *region, const rlx_gpu_peers *peers)
     if (!region->mapped)
         return;
     const rlx_node *node = peers->node;
-    for (int rank = 0; rank < node->nranks; rank++)
+    for (int rank = 0; rank < node->nseats; rank++)
         if (region->mapped[rank] && !node->same_process[rank])
             rlx_cu.IpcCloseMemHandle(region->mapped[rank]);
 
     /* Without memory for the record, the part stays until the process ends. */
-    const CUdeviceptr own = region->mapped[node->rank];
+    const CUdeviceptr own = region->mapped[node->seat];
     retired *r = own ? malloc(sizeof *r) : NULL;
     if (r) {
         *r = (retired){rlx_segment_retain(node->segment),
-                       node->nranks,
-                       peers->cards[node->rank].context,
+                       node->nseats,
+                       peers->cards[node->seat].context,
                        own,
                        buffer_id(own),
                        NULL};
@@ -162,9 +162,9 @@ void rlx_gpu_regions_sweep(void)
 
 void rlx_gpu_regions_leave(const rlx_node *node)
 {
-    atomic_store(&node->board->seats[node->rank].left_gpus, true);
+    atomic_store(&node->board->seats[node->seat].left_gpus, true);
     const double deadline = rlx_now() + LEAVE_GRACE_SECONDS;
-    while (!all_have_left(node->board, node->nranks, node->same_process) && rlx_now() < deadline)
+    while (!all_have_left(node->board, node->nseats, node->same_process) && rlx_now() < deadline)
         rlx_sleep(200e-6);
     rlx_gpu_regions_sweep();
 }

@@ -33,20 +33,22 @@ typedef struct {
     uint64_t returned;   /* sender: the credit when it last looked */
     uint64_t lent_until; /* sender: the credit at which every loan is back */
     unsigned lends_from; /* sender: the lowest region that the receiver has mapped */
+    int seat;            /* the other end's */
     rlx_writer writer;
 } rlx_host_link;
 
 typedef struct {
-    rlx_host_link *in, *out; /* by rlx_end_link() */
+    rlx_host_link *in, *out; /* by rlx_end_link(); those of other nodes are unused */
     size_t stride;
     uint64_t depth;
     rlx_segment *segment;
-    /* For each of the heap's regions, by rank: what to add to that rank's address to get ours. */
+    /* For each of the heap's regions, by seat: what to add to that rank's address to get ours. */
     _Atomic(const uint64_t *) distances[RLX_REGIONS];
 } rlx_host_links;
 
-/* Collective. Links of all zeros may be closed, and so may those whose opening failed. */
-rlxResult_t rlx_host_links_open(rlx_host_links *links, rlx_bootstrap *b, const rlx_node *node,
+/* Collective on the node. Links of all zeros may be closed, and so may those whose opening failed.
+ */
+rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
                                 const rlx_geometry *geometry);
 void rlx_host_links_close(rlx_host_links *links);
 
@@ -97,14 +99,15 @@ static inline void rlx_link_return(rlx_host_link *link)
     rlx_bell_ring(link->bell);
 }
 
-/* Where this rank finds what `peer` has lent. */
-static inline const void *rlx_link_borrow(const rlx_host_links *links, int peer, uint64_t loan)
+/* Where this rank finds what the other end of `link` has lent. */
+static inline const void *rlx_link_borrow(const rlx_host_links *links, const rlx_host_link *link,
+                                          uint64_t loan)
 {
     const unsigned region = rlx_loan_region(loan);
     const uint64_t distance =
         region < RLX_REGION_HEAP
             ? 0
-            : atomic_load_explicit(&links->distances[region], memory_order_acquire)[peer];
+            : atomic_load_explicit(&links->distances[region], memory_order_acquire)[link->seat];
     return (const void *)(rlx_loan_address(loan) + distance);
 }
 

@@ -1,64 +1,38 @@
 #include "transport/node.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-typedef struct {
-    uint64_t node, process;
-    uint64_t has_gpu;
-    char host[64];
-    cpu_set_t cores;
-    rlx_shared_settings settings;
-} card;
-
-static rlxResult_t read_cards(rlx_node *node, const card *cards)
+static rlxResult_t find_housemates(rlx_node *node)
 {
-    cpu_set_t cores;
-    CPU_ZERO(&cores);
-    node->all_have_gpus = true;
-    for (int rank = 0; rank < node->nranks; rank++) {
-        const card *c = &cards[rank];
-        RLX_TRY(rlx_settings_compare(&cards->settings, 0, &c->settings, rank));
-        if (c->node != cards->node)
-            return RLX_FAIL(rlxUnsupported,
-                            "rank 0 (on %.63s) and rank %d (on %.63s) cannot share memory, and rlx "
-                            "has no network transport: run all ranks on one node, in one network "
-                            "namespace, with one RLX_HOSTID",
-                            cards->host, rank, c->host);
-        node->same_process[rank] = c->process == cards[node->rank].process;
-        node->has_housemates |= node->same_process[rank] && rank != node->rank;
-        node->all_have_gpus &= c->has_gpu != 0;
-        CPU_OR(&cores, &cores, &c->cores);
+    const uint64_t *processes = node->roster->processes;
+    node->same_process = calloc(node->nseats, sizeof(bool));
+    if (!node->same_process)
+        return RLX_NO_MEMORY("the list of ranks");
+    for (int seat = 0; seat < node->nseats; seat++) {
+        node->same_process[seat] = processes[node->ranks[seat]] == processes[node->roster->rank];
+        node->has_housemates |= node->same_process[seat] && seat != node->seat;
     }
-    /* A machine with more cores than a cpu_set_t has shows none. */
-    node->crowding = CPU_COUNT(&cores) ? (int)rlx_div_up(node->nranks, CPU_COUNT(&cores)) : 1;
     return rlxSuccess;
 }
 
-rlxResult_t rlx_node_open(rlx_node *node, rlx_bootstrap *b, const rlx_settings *settings,
-                          bool has_gpu)
+rlxResult_t rlx_node_open(rlx_node *node, const rlx_roster *roster, rlx_bootstrap *b,
+                          const rlx_settings *settings)
 {
-    card mine = {.node = rlx_node_key(settings),
-                 .process = rlx_process_token(),
-                 .has_gpu = has_gpu},
-         *cards;
-    gethostname(mine.host, sizeof mine.host - 1);
-    sched_getaffinity(0, sizeof mine.cores, &mine.cores);
-    rlx_settings_share(settings, &mine.settings);
+    const rlx_layout *layout = &roster->layout;
+    const int number = layout->node_of[roster->rank];
+    *node = (rlx_node){.roster = roster,
+                       .seat = rlx_layout_local(layout, roster->rank),
+                       .nseats = rlx_layout_size(layout, number),
+                       .ranks = &layout->order[layout->first[number]],
+                       .bootstrap = layout->nodes == 1 ? b : &node->own_tree};
+    if (layout->nodes > 1)
+        RLX_TRY(rlx_bootstrap_split(&node->own_tree, b, number, 0, settings, rlxSuccess));
+    RLX_TRY(rlx_bootstrap_agree(node->bootstrap, "taking a seat", find_housemates(node)));
 
-    *node = (rlx_node){
-        .rank = b->rank, .nranks = b->nranks, .same_process = calloc(b->nranks, sizeof(bool))};
-    RLX_TRY(rlx_bootstrap_agree(
-        b, "init", node->same_process ? rlxSuccess : RLX_NO_MEMORY("the list of ranks")));
-    RLX_TRY(rlx_bootstrap_allgather(b, &mine, sizeof mine, &cards));
-    const rlxResult_t result = read_cards(node, cards);
-    free(cards);
-    RLX_TRY(result);
-
-    const size_t bytes = sizeof(rlx_board) + node->nranks * sizeof(rlx_seat);
-    RLX_TRY(rlx_segment_share(b, "rlx-board", rlx_round_up(bytes, sysconf(_SC_PAGESIZE)),
-                              &node->segment));
+    const size_t bytes = sizeof(rlx_board) + node->nseats * sizeof(rlx_seat);
+    RLX_TRY(rlx_segment_share(node->bootstrap, "rlx-board",
+                              rlx_round_up(bytes, sysconf(_SC_PAGESIZE)), &node->segment));
     node->board = (rlx_board *)node->segment->base;
     return rlxSuccess;
 }
@@ -66,6 +40,7 @@ rlxResult_t rlx_node_open(rlx_node *node, rlx_bootstrap *b, const rlx_settings *
 void rlx_node_close(rlx_node *node)
 {
     rlx_segment_release(node->segment);
+    rlx_bootstrap_close(&node->own_tree);
     free(node->same_process);
     *node = (rlx_node){0};
 }

@@ -3,10 +3,10 @@
 #define RLX_TRANSPORT_NODE_H
 
 #include "base/gpu_link.h"
+#include "base/pulse.h"
 #include "transport/bell.h"
+#include "transport/roster.h"
 #include "transport/segment.h"
-
-#define RLX_MAX_NODE_RANKS 1024
 
 /* One rank's place on the board. */
 typedef struct {
@@ -15,6 +15,7 @@ typedef struct {
     _Alignas(RLX_LINE) atomic_bool left_gpus; /* it no longer touches other ranks' GPU memory */
     rlx_error failure;
     rlx_fault faults[RLX_MAX_CHANNELS];
+    _Alignas(RLX_LINE) rlx_pulse pulses[2]; /* by rlxMemKind_t */
 } rlx_seat;
 
 typedef struct {
@@ -23,20 +24,31 @@ typedef struct {
     rlx_seat seats[];
 } rlx_board;
 
+/* Its ranks are known by their seats, which are in the order of their ranks. */
 typedef struct {
-    int rank, nranks;
-    int crowding; /* ranks for each core that they may run on, rounded up */
-    bool all_have_gpus;
+    const rlx_roster *roster;
+    int seat, nseats;
+    const int *ranks;    /* by seat */
     bool has_housemates; /* other ranks in this process */
-    bool *same_process;  /* by rank */
+    bool *same_process;  /* by seat */
+
+    /* For what only this node's ranks set up. It is `own_tree`, or with one node everybody's. */
+    rlx_bootstrap *bootstrap;
+    rlx_bootstrap own_tree;
+
     rlx_segment *segment;
     rlx_board *board;
 } rlx_node;
 
-/* Collective. Fails on all ranks if they are not on one node or differ in a shared setting. A node
- * of all zeros may be closed, and so may one whose opening failed. */
-rlxResult_t rlx_node_open(rlx_node *node, rlx_bootstrap *b, const rlx_settings *settings,
-                          bool has_gpu);
+/* Collective, among all ranks, though it may fail on one node only. `roster` and `b` outlive it. A
+ * node of all zeros may be closed, and so may one whose opening failed. */
+rlxResult_t rlx_node_open(rlx_node *node, const rlx_roster *roster, rlx_bootstrap *b,
+                          const rlx_settings *settings);
 void rlx_node_close(rlx_node *node);
+
+static inline rlx_seat *rlx_node_own_seat(const rlx_node *node)
+{
+    return &node->board->seats[node->seat];
+}
 
 #endif

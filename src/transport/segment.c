@@ -1,6 +1,6 @@
 #include "transport/segment.h"
 
-#include "transport/socket.h"
+#include "transport/control/socket.h"
 
 #include <errno.h>
 #include <pthread.h>

@@ -5,7 +5,7 @@
 #ifndef RLX_TRANSPORT_SEGMENT_H
 #define RLX_TRANSPORT_SEGMENT_H
 
-#include "transport/bootstrap.h"
+#include "transport/control/bootstrap.h"
 
 /* Ranks in one process share one of these, and so see the memory at one address. */
 typedef struct rlx_segment {

@@ -148,7 +148,7 @@ World::World(const Shape &wanted) : shape(wanted)
         rank.rank = i;
 #ifdef RLXTEST_CUDA
         if (shape.side == Side::device)
-            rank.device = shape.fused ? 0 : i % gpu_count();
+            rank.device = i % gpu_count() * !shape.fused; /* counting starts the driver */
 #endif
         if (only && std::stoi(only) != i)
             continue;

@@ -12,7 +12,7 @@
 extern "C" {
 #include "base/error.h"
 #include "base/log.h"
-#include "transport/address.h"
+#include "transport/control/address.h"
 #include "unit/heap_shim.h"
 }
 

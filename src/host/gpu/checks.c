@@ -46,7 +46,8 @@ rlxResult_t rlx_gpu_check_buffer(rlxComm_t comm, const char *function, const cha
     const bool on_device = facts.type == CU_MEMORYTYPE_DEVICE && !facts.managed;
     if (on_device && facts.ordinal != comm->binding.ordinal)
         return RLX_REFUSE("%s: %s (%p) is on GPU %d, but rank %d is bound to GPU %d", function,
-                          name, (void *)*at, facts.ordinal, comm->node.rank, comm->binding.ordinal);
+                          name, (void *)*at, facts.ordinal, comm->roster.rank,
+                          comm->binding.ordinal);
     if (!facts.type || !facts.address)
         return RLX_REFUSE("%s: %s (%p) is host memory that the GPU cannot reach; host buffers go "
                           "with RLX_STREAM_HOST",
@@ -70,6 +71,6 @@ rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream
     if (rlx_cu.StreamGetCtx(stream, &context) != CUDA_SUCCESS || context != comm->binding.context)
         return RLX_REFUSE(
             "%s: the stream does not belong to the context on GPU %d that rank %d is bound to",
-            function, comm->binding.ordinal, comm->node.rank);
+            function, comm->binding.ordinal, comm->roster.rank);
     return rlxSuccess;
 }

@@ -28,7 +28,7 @@ static rlxResult_t run_copies(rlxComm_t comm, const rlx_schedule *copy)
 {
     rlx_gpu_side *side = comm->gpu;
     rlx_runner *runner = &side->runner;
-    const int me = comm->node.rank, n = comm->node.nranks;
+    const int me = comm->node.seat, n = comm->node.nseats;
 
     RLX_TRY(rlx_encoder_begin(&runner->encoder, &runner->me));
     for (int peer = 0; peer < n; peer++) {
@@ -45,7 +45,7 @@ static rlxResult_t run_copies(rlxComm_t comm, const rlx_schedule *copy)
 static rlxResult_t exchange_tokens(rlxComm_t comm)
 {
     rlx_schedule *copy;
-    RLX_TRY(rlx_p2p_build(RLX_SEND, 0, 1, 0, &copy));
+    RLX_TRY(rlx_p2p_build(RLX_SEND, (rlx_place){0, 1, 0, &comm->roster.layout}, &copy));
     const rlxResult_t result = run_copies(comm, copy);
     free(copy);
     return result;
@@ -53,7 +53,7 @@ static rlxResult_t exchange_tokens(rlxComm_t comm)
 
 static rlxResult_t judge(rlxComm_t comm)
 {
-    const int me = comm->node.rank, n = comm->node.nranks;
+    const int me = comm->node.seat, n = comm->node.nseats;
     bool *mappable = comm->gpu->peers.mappable;
     uint64_t words[2 * RLX_MAX_GPU_RANKS];
 

@@ -39,11 +39,12 @@ typedef struct {
 /* Messages to different peers start on different channels, so that small ones do not queue up. */
 static unsigned first_channel(const rlx_task *task)
 {
-    const rlx_node *node = &task->comm->node;
-    if (!rlx_is_p2p(task->kind) || task->root == node->rank)
+    const rlx_roster *roster = &task->comm->roster;
+    if (!rlx_is_p2p(task->kind) || task->root == roster->rank)
         return 0;
-    const int distance = task->kind == RLX_SEND ? task->root - node->rank : node->rank - task->root;
-    return (distance - 1 + node->nranks) % node->nranks % task->op.cut.channels;
+    const int distance =
+        task->kind == RLX_SEND ? task->root - roster->rank : roster->rank - task->root;
+    return (distance - 1 + roster->nranks) % roster->nranks % task->op.cut.channels;
 }
 
 static rlxResult_t encode(rlxComm_t comm, rlx_task *tasks, size_t count)
@@ -73,7 +74,7 @@ static rlxResult_t find_capture(bundle *b)
 }
 
 /* The same on all ranks of a communicator. */
-static uint64_t identity(rlxComm_t comm) { return comm->node.segment->inode; }
+static uint64_t identity(rlxComm_t comm) { return comm->roster.identity; }
 
 /* More blocks than the GPU holds go as several launches. Those split between communicators, which
  * all ranks have in the same order, so that none waits for one that is queued behind it. */
@@ -210,7 +211,7 @@ static int compare_members(const void *left, const void *right)
         return a->bundle < b->bundle ? -1 : 1;
     if (identity(a->comm) != identity(b->comm))
         return identity(a->comm) < identity(b->comm) ? -1 : 1;
-    return a->comm->node.rank - b->comm->node.rank;
+    return a->comm->roster.rank - b->comm->roster.rank;
 }
 
 /* In the order of their first communicators, which matters where streams share a hardware queue. */

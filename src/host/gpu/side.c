@@ -5,7 +5,7 @@
 
 static rlxResult_t open_locally(rlxComm_t comm, CUdevice *device)
 {
-    if (comm->node.nranks > RLX_MAX_GPU_RANKS)
+    if (comm->roster.nranks > RLX_MAX_GPU_RANKS)
         return RLX_REFUSE("a communicator with GPUs has at most %d ranks; for a host-only job set "
                           "RLX_DEVICE=none",
                           RLX_MAX_GPU_RANKS);
@@ -21,11 +21,12 @@ static rlxResult_t prepare_runner(rlxComm_t comm)
     const rlx_node *node = &comm->node;
     const rlx_gpu_rank me = {
         .stop = side->board.device + offsetof(rlx_board, stop),
-        .faults = side->board.device +
-                  ((char *)node->board->seats[node->rank].faults - node->segment->base),
-        .timeout_ns = (uint64_t)(1e9 * comm->settings.timeout),
-        .rank = node->rank,
-        .nranks = node->nranks,
+        .faults =
+            side->board.device + ((char *)rlx_node_own_seat(node)->faults - node->segment->base),
+        .timeout_ns =
+            (uint64_t)(1e9 * (comm->settings.timeout < 1e9 ? comm->settings.timeout : 1e9)),
+        .rank = comm->roster.rank,
+        .nranks = comm->roster.nranks,
         .depth = side->links.geometry.depth,
         .reproducible = comm->settings.reproducible,
     };
@@ -35,7 +36,7 @@ static rlxResult_t prepare_runner(rlxComm_t comm)
 static rlxResult_t clear_arena(rlxComm_t comm, size_t bytes)
 {
     rlx_gpu_side *side = comm->gpu;
-    RLX_TRY(RLX_CU(MemsetD8Async, side->links.arenas.mapped[comm->node.rank], 0, bytes,
+    RLX_TRY(RLX_CU(MemsetD8Async, side->links.arenas.mapped[comm->node.seat], 0, bytes,
                    side->runner.stream));
     return RLX_CU(StreamSynchronize, side->runner.stream);
 }
@@ -44,7 +45,7 @@ static rlxResult_t clear_arena(rlxComm_t comm, size_t bytes)
 static rlxResult_t open_arenas(rlxComm_t comm, bool *all_mappable)
 {
     rlx_gpu_side *side = comm->gpu;
-    rlx_bootstrap *b = &comm->bootstrap;
+    rlx_bootstrap *b = comm->node.bootstrap;
     const size_t bytes = rlx_gpu_arena_bytes(&side->links.geometry, b->nranks);
 
     if (b->nranks > 1) {
@@ -63,7 +64,7 @@ static rlxResult_t install_links(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
     const rlx_node *node = &comm->node;
-    rlx_gpu_link *table = malloc(2 * sizeof *table * node->nranks * RLX_LINK_CLASSES);
+    rlx_gpu_link *table = malloc(2 * sizeof *table * comm->roster.nranks * RLX_LINK_CLASSES);
     rlxResult_t result = table ? rlxSuccess : RLX_NO_MEMORY("GPU links");
     for (unsigned channel = 0; result == rlxSuccess && channel < side->links.geometry.channels;
          channel++) {
@@ -72,9 +73,9 @@ static rlxResult_t install_links(rlxComm_t comm)
     }
     free(table);
 
-    for (int rank = node->rank + 1; rank < node->nranks; rank++)
+    for (int rank = node->seat + 1; rank < node->nseats; rank++)
         RLX_INFO("GPU link between rank %d and rank %d: %s, %u channels, slots of %u bytes",
-                 node->rank, rank,
+                 node->seat, rank,
                  !side->peers.mappable[rank] ? "pinned host memory"
                  : node->same_process[rank]  ? "peer pointers"
                                              : "IPC",
@@ -96,14 +97,14 @@ static rlxResult_t open_side(rlxComm_t comm)
                                .max_blocks = settings->max_ctas,
                                .p2p_disable = settings->p2p_disable};
     RLX_TRY(rlx_gpu_peers_open(&side->peers, b, &comm->node, device, card));
-    side->links.geometry = rlx_geometry_device(b->nranks, settings->device_bytes,
-                                               rlx_gpu_peers_channels(&side->peers));
+    side->links.geometry =
+        rlx_geometry_device(&comm->roster.layout, settings, rlx_gpu_peers_channels(&side->peers));
     RLX_TRY(rlx_bootstrap_agree(b, "allocating channels", prepare_runner(comm)));
     RLX_TRY(open_arenas(comm, &all_mappable));
     if (!all_mappable)
         RLX_TRY(rlx_gpu_links_add_pinned(&side->links, b));
 
-    const rlx_topology topology = {b->nranks, 1, 1,
+    const rlx_topology topology = {comm->roster.layout, 1,
                                    all_mappable ? RLX_FABRIC_GPU_PEER : RLX_FABRIC_GPU_PINNED,
                                    side->links.geometry};
     rlx_planner_init(&side->planner, &topology, settings, b->rank);
@@ -146,16 +147,18 @@ rlxResult_t rlx_gpu_drain(rlxComm_t comm)
     return rlx_driver_end_setup(RLX_CU(EventSynchronize, comm->gpu->runner.last_launch));
 }
 
+void rlx_gpu_tend(rlxComm_t comm) { (void)comm; }
+
 const rlx_topology *rlx_gpu_topology(rlxComm_t comm) { return &comm->gpu->planner.topology; }
 
 static rlxResult_t install_region(rlxComm_t comm, size_t index)
 {
     const rlx_gpu_region *region = &comm->gpu->heap[index];
     uint64_t distances[RLX_MAX_GPU_RANKS];
-    for (int rank = 0; rank < comm->node.nranks; rank++) {
+    for (int rank = 0; rank < comm->node.nseats; rank++) {
         if (comm->gpu->peers.mappable[rank] && !region->mapped[rank])
             return RLX_FAIL(rlxUnhandledCudaError,
-                            "rank %d cannot open the symmetric memory of rank %d", comm->node.rank,
+                            "rank %d cannot open the symmetric memory of rank %d", comm->node.seat,
                             rank);
         distances[rank] = region->mapped[rank] - region->theirs[rank];
     }
@@ -173,7 +176,7 @@ static rlxResult_t grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint6
         result =
             rlx_bootstrap_agree(&comm->bootstrap, "growing the heap", install_region(comm, index));
     if (result == rlxSuccess)
-        *base = region->mapped[comm->node.rank];
+        *base = region->mapped[comm->node.seat];
     else
         rlx_gpu_region_close(region, &side->peers);
     return result;

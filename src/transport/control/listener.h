@@ -1,10 +1,10 @@
 /* Accepts connections, and lets through only those that open with a greeting that holds the secret.
  * Others are dropped, and one that stays silent delays nobody. */
-#ifndef RLX_TRANSPORT_LISTENER_H
-#define RLX_TRANSPORT_LISTENER_H
+#ifndef RLX_TRANSPORT_CONTROL_LISTENER_H
+#define RLX_TRANSPORT_CONTROL_LISTENER_H
 
 #include "base/error.h"
-#include "transport/address.h"
+#include "transport/control/address.h"
 
 typedef struct {
     uint8_t bytes[16];

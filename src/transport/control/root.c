@@ -1,8 +1,8 @@
-#include "transport/root.h"
+#include "transport/control/root.h"
 
 #include "base/clock.h"
 #include "base/thread.h"
-#include "transport/socket.h"
+#include "transport/control/socket.h"
 
 #include <errno.h>
 #include <math.h>

@@ -2,10 +2,10 @@
  *
  * It is a thread in the process that made the ID. Each rank tells it where it listens. Once all
  * have, or once that cannot happen, it calls each one back, so it never holds many connections. */
-#ifndef RLX_TRANSPORT_ROOT_H
-#define RLX_TRANSPORT_ROOT_H
+#ifndef RLX_TRANSPORT_CONTROL_ROOT_H
+#define RLX_TRANSPORT_CONTROL_ROOT_H
 
-#include "transport/listener.h"
+#include "transport/control/listener.h"
 
 /* What a unique ID holds. */
 typedef struct {

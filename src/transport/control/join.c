@@ -1,8 +1,8 @@
 /* Builds the bootstrap's tree, through a root or through a parent communicator. */
-#include "transport/bootstrap.h"
+#include "transport/control/bootstrap.h"
 
 #include "base/clock.h"
-#include "transport/socket.h"
+#include "transport/control/socket.h"
 
 #include <errno.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "transport/socket.h"
+#include "transport/control/socket.h"
 
 #include "base/clock.h"
 #include "base/log.h"

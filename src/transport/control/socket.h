@@ -2,10 +2,10 @@
  *
  * These report nothing, since only the caller knows who is at the other end. They return 0 or an
  * errno value: ETIMEDOUT at the deadline, ECONNRESET if the other end has closed. */
-#ifndef RLX_TRANSPORT_SOCKET_H
-#define RLX_TRANSPORT_SOCKET_H
+#ifndef RLX_TRANSPORT_CONTROL_SOCKET_H
+#define RLX_TRANSPORT_CONTROL_SOCKET_H
 
-#include "transport/address.h"
+#include "transport/control/address.h"
 
 /* Uses the local socket if `address` is on `node`; otherwise the first endpoint that answers. */
 int rlx_socket_dial(const rlx_address *address, uint64_t node, double deadline, int *fd);

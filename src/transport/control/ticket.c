@@ -1,4 +1,4 @@
-#include "transport/root.h"
+#include "transport/control/root.h"
 
 #include <string.h>
 

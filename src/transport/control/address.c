@@ -1,4 +1,4 @@
-#include "transport/address.h"
+#include "transport/control/address.h"
 
 #include "base/error.h"
 
@@ -16,7 +16,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-uint64_t rlx_node_key(const rlx_settings *settings)
+uint64_t rlx_machine_key(void)
 {
     char boot[64] = "";
     const int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
@@ -24,10 +24,14 @@ uint64_t rlx_node_key(const rlx_settings *settings)
         gethostname(boot, sizeof boot);
     if (fd >= 0)
         close(fd);
+    return rlx_mix_bytes(0, boot, sizeof boot);
+}
 
+uint64_t rlx_node_key(const rlx_settings *settings)
+{
     struct stat network = {0};
     stat("/proc/thread-self/ns/net", &network);
-    const uint64_t key = rlx_mix_bytes(network.st_ino, boot, sizeof boot);
+    const uint64_t key = rlx_mix(rlx_machine_key(), network.st_ino);
     return rlx_mix_bytes(key, settings->hostid, strlen(settings->hostid)) | 1;
 }
 

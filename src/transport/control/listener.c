@@ -1,8 +1,8 @@
-#include "transport/listener.h"
+#include "transport/control/listener.h"
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "transport/socket.h"
+#include "transport/control/socket.h"
 
 #include <errno.h>
 #include <poll.h>

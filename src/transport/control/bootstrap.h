@@ -2,10 +2,10 @@
  *
  * Every exchange is collective and blocks. If one fails, the sockets are closed, so that the other
  * ranks fail too and do not wait. */
-#ifndef RLX_TRANSPORT_BOOTSTRAP_H
-#define RLX_TRANSPORT_BOOTSTRAP_H
+#ifndef RLX_TRANSPORT_CONTROL_BOOTSTRAP_H
+#define RLX_TRANSPORT_CONTROL_BOOTSTRAP_H
 
-#include "transport/root.h"
+#include "transport/control/root.h"
 
 #define RLX_MAX_CHILDREN 15
 

@@ -1,7 +1,7 @@
-#include "transport/bootstrap.h"
+#include "transport/control/bootstrap.h"
 
 #include "base/clock.h"
-#include "transport/socket.h"
+#include "transport/control/socket.h"
 
 #include <errno.h>
 #include <stdio.h>

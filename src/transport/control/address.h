@@ -1,6 +1,6 @@
 /* Where a rank, or a communicator's root, can be reached. */
-#ifndef RLX_TRANSPORT_ADDRESS_H
-#define RLX_TRANSPORT_ADDRESS_H
+#ifndef RLX_TRANSPORT_CONTROL_ADDRESS_H
+#define RLX_TRANSPORT_CONTROL_ADDRESS_H
 
 #include "base/settings.h"
 
@@ -29,6 +29,9 @@ typedef struct {
 typedef struct {
     char text[64];
 } rlx_endpoint_name;
+
+/* Equal for processes on one kernel. */
+uint64_t rlx_machine_key(void);
 
 /* Equal for processes that can hand each other memory: those on one kernel and in one network
  * namespace, whatever their host names. */

@@ -1,0 +1,106 @@
+/* The interface between rlx and a network, for a site that brings its own: set `config.network`.
+ *
+ * A network carries messages, each a fixed header and any number of bytes. It loses and repeats
+ * none, but need not keep their order. rlx does its own flow control, and has a place for every
+ * message at the moment when it arrives. All memory is host memory.
+ *
+ * rlx opens one instance for a rank's host calls and one for its GPU calls. One thread at a time
+ * uses an instance, though not always the same thread. Only close() may wait.
+ *
+ * A function that fails says why with rlxSetLastError(). The instance is then only closed. */
+#ifndef RLX_NET_H
+#define RLX_NET_H
+
+#include <rlx/rlx.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define RLX_NET_HEADER_BYTES 64
+#define RLX_NET_MAX_ADDRESS_BYTES 16384
+#define RLX_NET_MAX_MESSAGE_BYTES (1 << 30)
+
+/** The bytes of one transfer. They are the network's until it reports `token` as done. */
+typedef struct {
+    void *data;
+    size_t bytes;
+    void *region; /**< From registerMemory() if they lie in such memory, or else NULL. */
+    void *token;
+} rlxNetBuffer_t;
+
+/** What rlx gives to open(). It lasts until the instance is closed.
+ *
+ * The callbacks may be called from inside any of the instance's functions but open() and close(),
+ * and call none of those themselves. */
+typedef struct {
+    size_t size;
+    int rank, nranks;
+    const char *interfaces;   /**< RLX_SOCKET_IFNAME, or "". */
+    unsigned char secret[16]; /**< The same on all ranks of this instance, and known to no other. */
+    void *user;
+
+    /** A message of `bytes` is arriving from `peer`, perhaps one that connect() was never called
+     * for. rlx fills in where it goes; the network puts it there and calls done(), even for 0
+     * bytes. `header` need not be aligned. A result other than 0 rejects the message: the network
+     * then drops it, or the whole connection. */
+    int (*receive)(void *user, int peer, const void *header, size_t bytes, rlxNetBuffer_t *buffer);
+
+    void (*done)(void *user, void *token);
+
+    /** Nothing more will pass to or from `peer`, which may simply have finished. Its unfinished
+     * transfers are never done. `status` is the network's own code for it, such as an errno. */
+    void (*lost)(void *user, int peer, int status, const char *reason);
+} rlxNetSetup_t;
+
+struct rlxNet {
+    size_t size;
+    const char *name; /**< Ranks compare it at init. */
+    void *context;    /**< For open(). */
+
+    /** Make an instance, and say how other ranks reach it. The address lasts as long as it does. */
+    rlxResult_t (*open)(void *context, const rlxNetSetup_t *setup, void **net, const void **address,
+                        size_t *addressBytes);
+
+    /** Start to reach `peer`, whether or not it does the same. rlx calls this once, before it first
+     * sends there. The address lasts as long as the instance, and may have zeros added. */
+    rlxResult_t (*connect)(void *net, int peer, const void *address, size_t addressBytes);
+
+    /** Prepare memory for many transfers, until close(). `key` is what a peer needs for put() and
+     * get(), and has 0 bytes without those. */
+    rlxResult_t (*registerMemory)(void *net, void *data, size_t bytes, void **region,
+                                  const void **key, size_t *keyBytes);
+
+    /** Queue a message, even if the connection is not ready. The header too is the network's until
+     * the send is done, which means that it will arrive without any more than an occasional call of
+     * progress(). */
+    rlxResult_t (*send)(void *net, int peer, const void *header, const rlxNetBuffer_t *buffer);
+
+    /** Advance all transfers. Sets `*moved` to 1 if any bytes moved, and else leaves it. */
+    rlxResult_t (*progress)(void *net, int *moved);
+
+    /** For at most `seconds`, wait until the sends that are done can no longer be lost. Then drop
+     * everything else; no buffer is touched after this returns. */
+    void (*close)(void *net, double seconds);
+
+    /* The rest may be NULL. */
+
+    /** Returns a descriptor that becomes readable when progress() has something to do, or -1 if it
+     * has already. Without this, a waiting rank takes short naps. */
+    int (*arm)(void *net);
+
+    /** One-sided access to a connected peer's registered memory, by the address that it has there.
+     * An imported key lasts until close(). A put is done when its source may be reused, and a flush
+     * when all earlier puts to `peer` have landed. The target may have to call progress(). */
+    rlxResult_t (*importKey)(void *net, int peer, const void *key, size_t keyBytes, void **remote);
+    rlxResult_t (*put)(void *net, int peer, void *remote, uint64_t to, const rlxNetBuffer_t *from);
+    rlxResult_t (*get)(void *net, int peer, void *remote, uint64_t from, const rlxNetBuffer_t *to);
+    rlxResult_t (*flush)(void *net, int peer, void *token);
+};
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

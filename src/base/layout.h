@@ -1,0 +1,48 @@
+/* Which ranks share a node. */
+#ifndef RLX_BASE_LAYOUT_H
+#define RLX_BASE_LAYOUT_H
+
+#include "base/util.h"
+
+#include <rlx/rlx.h>
+
+/* Nodes are numbered in the order of their lowest ranks. */
+typedef struct {
+    int nranks, nodes;
+    int fewest, most; /* ranks on one node */
+    int *node_of;     /* by rank */
+    int *order;       /* the ranks, node by node, and rising within each */
+    int *position;    /* by rank: its index in `order` */
+    int *first;       /* by node: where it starts in `order`; one more entry ends the last */
+} rlx_layout;
+
+/* Ranks with equal `keys` share a node. A layout of all zeros may be freed. */
+rlxResult_t rlx_layout_make(rlx_layout *layout, int nranks, const uint64_t *keys);
+
+/* Neighbouring ranks share a node. */
+rlxResult_t rlx_layout_make_even(rlx_layout *layout, int nodes, int ranks_per_node);
+
+void rlx_layout_free(rlx_layout *layout);
+
+static inline int rlx_layout_size(const rlx_layout *l, int node)
+{
+    return l->first[node + 1] - l->first[node];
+}
+
+/* The rank that is number `local` on `node`. */
+static inline int rlx_layout_rank(const rlx_layout *l, int node, int local)
+{
+    return l->order[l->first[node] + local];
+}
+
+static inline int rlx_layout_local(const rlx_layout *l, int rank)
+{
+    return l->position[rank] - l->first[l->node_of[rank]];
+}
+
+static inline bool rlx_layout_together(const rlx_layout *l, int a, int b)
+{
+    return l->node_of[a] == l->node_of[b];
+}
+
+#endif

@@ -1,0 +1,50 @@
+/* What an executor shows of itself: its last calls, whether it moves, and whom it waits for.
+ *
+ * Executors keep no time and ask no questions. Another thread samples this, and stops them if it
+ * must. Each word has one writer, a CPU or a GPU, and is accessed atomically. */
+#ifndef RLX_BASE_PULSE_H
+#define RLX_BASE_PULSE_H
+
+#include "base/call.h"
+#include "base/link.h"
+
+#define RLX_HISTORY 16
+
+/* Where blocks vary, the signature has 0 bytes, so that it is the same on all ranks. */
+typedef struct {
+    rlx_signature signature;
+    uint64_t hash; /* of this call and all before it */
+} rlx_past_call;
+
+/* The host's executor, or one of the GPU's channels. */
+typedef struct {
+    uint64_t moves; /* changes at least now and then while data moves */
+    uint64_t wait;  /* rlx_wait_word(), or 0 while it is busy or has no work */
+} rlx_beat;
+
+/* One for each side of a rank. */
+typedef struct {
+    /* The collectives that have begun. Number i is written to calls[i % RLX_HISTORY], and then this
+     * is released as i + 1. A reader drops the entries that may have been overwritten meanwhile. */
+    uint64_t begun;
+    rlx_past_call calls[RLX_HISTORY];
+    rlx_beat beats[RLX_MAX_CHANNELS];
+} rlx_pulse;
+
+RLX_INLINE uint64_t rlx_history_hash(uint64_t before, rlx_signature next)
+{
+    return (before + next.call) * 0x9e3779b97f4a7c15 + next.bytes;
+}
+
+typedef enum { RLX_WAIT_COLLECTIVE, RLX_WAIT_SEND, RLX_WAIT_RECV } rlx_wait_kind;
+
+/* `number` is the low half of the collective's index in the history, and 0 for a message. */
+RLX_INLINE uint64_t rlx_wait_word(rlx_wait_kind kind, uint32_t number, int peer)
+{
+    return (uint64_t)number << 32 | (uint32_t)kind << 24 | (uint32_t)(peer + 1);
+}
+RLX_INLINE uint32_t rlx_wait_number(uint64_t word) { return (uint32_t)(word >> 32); }
+RLX_INLINE rlx_wait_kind rlx_wait_kind_of(uint64_t word) { return (rlx_wait_kind)(word >> 24 & 3); }
+RLX_INLINE int rlx_wait_peer(uint64_t word) { return (int)(word & 0xffffff) - 1; }
+
+#endif

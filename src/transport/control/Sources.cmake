@@ -1,0 +1,4 @@
+target_sources(rlx_core PRIVATE
+  transport/control/address.c transport/control/bootstrap.c transport/control/join.c
+  transport/control/listener.c transport/control/root.c transport/control/socket.c
+  transport/control/ticket.c)
