@@ -151,6 +151,42 @@ RLX_API const char *rlxGetLastError(rlxComm_t comm);
  */
 RLX_API rlxResult_t rlxSetLastError(rlxResult_t result, const char *message);
 
+typedef enum {
+    rlxErrorNone = 0,
+    rlxErrorUnsupportedType = 1,  /**< An unknown type, or one that the operator does not take. */
+    rlxErrorTypeMismatch = 2,     /**< Two ranks, or an operator and a call, differ in type. */
+    rlxErrorWrongDevice = 3,      /**< Memory or a stream is on the wrong side, or the wrong GPU. */
+    rlxErrorInvalidBuffer = 4,    /**< NULL, misaligned, overlapping, too short or too large. */
+    rlxErrorInvalidOperation = 5, /**< Any other misuse, or ranks that made different calls. */
+    rlxErrorBadData = 6,          /**< A damaged ID or message, or a list that makes no sense. */
+    rlxErrorExecution = 7,        /**< The system or the GPU failed. */
+    rlxErrorRank = 8,             /**< A rank is lost, late, aborted, failed or out of range. */
+    rlxErrorNetwork = 9,
+    rlxErrorTopology = 10,     /**< The job's size or layout is beyond a limit, or not agreed on. */
+    rlxErrorWork = 11,         /**< Misuse of a work handle, or of its callback. */
+    rlxErrorFailedEarlier = 12 /**< An earlier call has reported the communicator's failure. */
+} rlxErrorKind_t;
+
+typedef enum {
+    rlxOriginNone = 0,
+    rlxOriginErrno = 1,
+    rlxOriginCuda = 2,   /**< A CUresult. */
+    rlxOriginNetwork = 3 /**< The network's own code, such as a ucs_status_t. */
+} rlxErrorOrigin_t;
+
+typedef struct {
+    size_t size; /**< Set by the caller, to sizeof(rlxErrorDetails_t). */
+    rlxResult_t result;
+    rlxErrorKind_t kind;
+    int rank; /**< The rank at fault, or -1. Of two that disagree, the other one. */
+    rlxErrorOrigin_t origin;
+    int status; /**< What `origin` returned, perhaps on another rank. */
+} rlxErrorDetails_t;
+
+/** What rlxGetLastError(comm) describes, for programs. Without any error, `result` is rlxSuccess.
+ */
+RLX_API rlxResult_t rlxGetLastErrorDetails(rlxComm_t comm, rlxErrorDetails_t *details);
+
 /* Communicators */
 
 /** Make the ID for one communicator. Hand it to every rank by any private means: it holds the
@@ -198,6 +234,34 @@ RLX_API rlxResult_t rlxCommFinalize(rlxComm_t comm);
  * @retval rlxInvalidUsage A work handle is unfinished, or this thread's open group has a call on
  *                         `comm`. Nothing was freed. */
 RLX_API rlxResult_t rlxCommDestroy(rlxComm_t comm);
+
+/** Fail `comm`, and return without waiting for any rank. Safe from any thread, whatever others are
+ * doing with `comm`: their calls return rlxAborted, its kernels end, and its peers get
+ * rlxRemoteError. Its resources, symmetric memory included, go once those have left. The handle
+ * stays valid and answers rlxAborted; rlxCommDestroy() frees it. NULL is accepted. */
+RLX_API rlxResult_t rlxCommAbort(rlxComm_t comm);
+
+#define RLX_SHRINK_DEFAULT 0x00 /**< First wait for this rank's queued calls on `comm`. */
+#define RLX_SHRINK_ABORT 0x01   /**< First fail `comm`, which ends them. */
+
+/** Make a communicator of the ranks that are not in `excludeRanks`, in their old order. All of
+ * those call this, with the same ranks in any order; the excluded do not. `comm` may have failed,
+ * but must not have been aborted, and is still to be destroyed. Settings are inherited as in
+ * rlxCommSplit(). If it fails, `*newcomm` is NULL on all ranks, and they may all call it again.
+ *
+ * @retval rlxMismatch    The ranks passed different lists.
+ * @retval rlxRemoteError A rank that is not in the list is lost. */
+RLX_API rlxResult_t rlxCommShrink(rlxComm_t comm, const int *excludeRanks, int excludeCount,
+                                  rlxComm_t *newcomm, const rlxConfig_t *config, int shrinkFlags);
+
+/** The ranks that are known to be dead, cut off or aborted, in rising order. `*count` gets their
+ * number, and `ranks` the first `capacity` of them. The list grows as news arrives, also after
+ * `comm` has failed. Safe from any thread. */
+RLX_API rlxResult_t rlxCommGetLostRanks(rlxComm_t comm, int *ranks, int capacity, int *count);
+
+/** Replace this rank's RLX_TIMEOUT, also for calls that are running or captured in a graph.
+ * RLX_WAIT_FOREVER means never. Safe from any thread. */
+RLX_API rlxResult_t rlxCommSetTimeout(rlxComm_t comm, double seconds);
 
 /** Whether `comm` has failed, perhaps in a call that had already returned. Safe from any thread. */
 RLX_API rlxResult_t rlxCommGetAsyncError(rlxComm_t comm, rlxResult_t *error);

@@ -8,54 +8,74 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The text is on the heap: a library that is opened with dlopen gets little static TLS. */
+/* It is on the heap: a library that is opened with dlopen gets little static TLS. */
 static pthread_key_t last_key;
 static pthread_once_t last_once = PTHREAD_ONCE_INIT;
 
 static void make_key(void) { pthread_key_create(&last_key, free); }
 
-static char *last_message(void)
+static rlx_error *own_error(void)
 {
     pthread_once(&last_once, make_key);
     return pthread_getspecific(last_key);
 }
 
-const char *rlx_error_last(void)
+static const rlx_error *last_error(void)
 {
-    const char *message = last_message();
-    return message ? message : "";
+    static const rlx_error none;
+    const rlx_error *own = own_error();
+    return own ? own : &none;
 }
 
-rlxResult_t rlx_error_repeat(rlxResult_t result, const char *message)
+const char *rlx_error_last(void) { return last_error()->message; }
+
+static rlxResult_t set_last(rlxResult_t result, rlx_cause cause, const char *message)
 {
-    char *last = last_message();
+    rlx_error *last = own_error();
     if (!last) {
-        last = malloc(RLX_MESSAGE_BYTES);
+        last = malloc(sizeof *last);
         if (!last || pthread_setspecific(last_key, last) != 0) {
             free(last);
             return result;
         }
     }
     const size_t length = strnlen(message, RLX_MESSAGE_BYTES - 1);
-    memmove(last, message, length);
-    last[length] = '\0';
+    memmove(last->message, message, length);
+    last->message[length] = '\0';
+    last->result = result;
+    last->cause = cause;
     return result;
 }
 
-void rlx_error_report(int errnum, const char *format, ...)
+rlxResult_t rlx_error_repeat(rlxResult_t result, const char *message)
 {
-    char text[RLX_MESSAGE_BYTES], reason[128];
+    return set_last(result, (rlx_cause){0}, message);
+}
+
+void rlx_error_state(rlxResult_t result, rlx_cause cause, const char *format, ...)
+{
+    char text[RLX_MESSAGE_BYTES], buffer[128];
     va_list args;
     va_start(args, format);
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
-    if (errnum) {
+    if (cause.origin == rlxOriginErrno) {
+        /* A message that is being passed on has it already. */
+        const char *reason = strerror_r(cause.status, buffer, sizeof buffer);
         const size_t used = strlen(text);
-        snprintf(text + used, sizeof text - used, ": %s",
-                 strerror_r(errnum, reason, sizeof reason));
+        if (!strstr(text, reason))
+            snprintf(text + used, sizeof text - used, ": %s", reason);
     }
-    rlx_error_repeat(rlxInternalError, text);
+    set_last(result, cause, text);
     RLX_WARN("%s", text);
+}
+
+rlxResult_t rlx_error_classify(rlxResult_t result, rlxErrorKind_t kind)
+{
+    rlx_error *last = own_error();
+    if (last && result != rlxSuccess)
+        last->cause.kind = kind;
+    return result;
 }
 
 void rlx_error_keep(rlx_error *error, rlxResult_t result)
@@ -63,14 +83,48 @@ void rlx_error_keep(rlx_error *error, rlxResult_t result)
     if (result == rlxSuccess || error->result != rlxSuccess)
         return;
     error->result = result;
-    snprintf(error->message, sizeof error->message, "%s", rlx_error_last());
+    error->cause = last_error()->cause;
+    strncpy(error->message, rlx_error_last(), sizeof error->message - 1);
+    error->message[sizeof error->message - 1] = '\0';
 }
 
 rlxResult_t rlx_error_raise(const rlx_error *error)
 {
     if (error->result == rlxSuccess)
         return rlxSuccess;
-    return rlx_error_repeat(error->result, error->message);
+    return set_last(error->result, error->cause, error->message);
+}
+
+static rlxErrorKind_t usual_kind(rlxResult_t result)
+{
+    switch (result) {
+    case rlxSuccess:
+    case rlxInProgress:
+        return rlxErrorNone;
+    case rlxInvalidArgument:
+    case rlxInvalidUsage:
+    case rlxMismatch:
+    case rlxUnsupported:
+        return rlxErrorInvalidOperation;
+    case rlxRemoteError:
+    case rlxTimeout:
+    case rlxAborted:
+        return rlxErrorRank;
+    default:
+        return rlxErrorExecution;
+    }
+}
+
+void rlx_error_explain(const rlx_error *error, rlxErrorDetails_t *details)
+{
+    if (!error)
+        error = last_error();
+    const rlx_cause *cause = &error->cause;
+    details->result = error->result;
+    details->kind = cause->kind ? (rlxErrorKind_t)cause->kind : usual_kind(error->result);
+    details->rank = (int)(cause->blamed - 1);
+    details->origin = (rlxErrorOrigin_t)cause->origin;
+    details->status = cause->status;
 }
 
 const char *rlxGetErrorString(rlxResult_t result)

@@ -4,23 +4,63 @@
 
 #include "base/util.h"
 
+#include <errno.h>
 #include <rlx/rlx.h>
 
 #define RLX_MESSAGE_BYTES 480
 
+/* What a program may want to know beside the message. All zeros says nothing. */
+typedef struct {
+    uint32_t kind;   /* rlxErrorKind_t; with rlxErrorNone it follows from the result */
+    uint32_t blamed; /* the rank at fault, plus 1 */
+    uint32_t origin; /* rlxErrorOrigin_t */
+    int32_t status;
+} rlx_cause;
+
 /* A failure on its way to another thread or rank. */
 typedef struct {
     rlxResult_t result;
+    rlx_cause cause;
     char message[RLX_MESSAGE_BYTES];
 } rlx_error;
 
-/* Makes this the thread's last error, and logs it. With an `errnum`, its description follows. */
-void rlx_error_report(int errnum, const char *format, ...) RLX_PRINTF(2, 3) __attribute__((cold));
+#define RLX_NO_RANK (-1)
 
-#define RLX_FAIL(result, ...) (rlx_error_report(0, __VA_ARGS__), (result))
-#define RLX_FAIL_ERRNO(errnum, ...) (rlx_error_report(errnum, __VA_ARGS__), rlxSystemError)
+/* A status of 0 has no origin. */
+static inline rlx_cause rlx_cause_of(rlxErrorKind_t kind, int rank, rlxErrorOrigin_t origin,
+                                     int status)
+{
+    const rlx_cause cause = {kind, (uint32_t)rank + 1, status ? origin : rlxOriginNone, status};
+    return cause;
+}
+
+/* For passing on `theirs`, which happened on `rank`: that rank is at fault, and the status stays.
+ */
+static inline rlx_cause rlx_cause_from(int rank, const rlx_error *theirs)
+{
+    return rlx_cause_of(rlxErrorRank, rank, (rlxErrorOrigin_t)theirs->cause.origin,
+                        theirs->cause.status);
+}
+
+/* Makes this the thread's last error, and logs it. The description of an errno follows the text. */
+void rlx_error_state(rlxResult_t result, rlx_cause cause, const char *format, ...) RLX_PRINTF(3, 4)
+    __attribute__((cold));
+
+/* Each of these reports a failure and yields its result, which must have no side effect. */
+#define RLX_FAIL_FOR(result, cause, ...) (rlx_error_state(result, cause, __VA_ARGS__), (result))
+#define RLX_BLAME_STATUS(result, kind, rank, origin, status, ...)                                  \
+    RLX_FAIL_FOR(result, rlx_cause_of(kind, rank, origin, status), __VA_ARGS__)
+#define RLX_BLAME(result, kind, rank, ...)                                                         \
+    RLX_BLAME_STATUS(result, kind, rank, rlxOriginNone, 0, __VA_ARGS__)
+#define RLX_FAIL(result, ...) RLX_BLAME(result, rlxErrorNone, RLX_NO_RANK, __VA_ARGS__)
+#define RLX_FAIL_ERRNO(errnum, ...)                                                                \
+    RLX_BLAME_STATUS(rlxSystemError, rlxErrorNone, RLX_NO_RANK, rlxOriginErrno, errnum, __VA_ARGS__)
+#define RLX_REFUSE_AS(kind, ...) RLX_BLAME(rlxInvalidArgument, kind, RLX_NO_RANK, __VA_ARGS__)
 #define RLX_REFUSE(...) RLX_FAIL(rlxInvalidArgument, __VA_ARGS__)
-#define RLX_NO_MEMORY(what) RLX_FAIL(rlxSystemError, "out of memory for %s", what)
+#define RLX_NO_MEMORY(what) RLX_FAIL_ERRNO(ENOMEM, "out of memory for %s", what)
+
+/* For a caller that chooses the result afterwards. */
+#define rlx_error_report(errnum, ...) ((void)RLX_FAIL_ERRNO(errnum, __VA_ARGS__))
 
 /* Returns from the calling function unless `call` succeeds. */
 #define RLX_TRY(call)                                                                              \
@@ -42,7 +82,14 @@ const char *rlx_error_last(void);
 /* Makes a message that was logged before this thread's last error. Returns `result`. */
 rlxResult_t rlx_error_repeat(rlxResult_t result, const char *message);
 
-/* Keeps `result` and this thread's last message, unless `error` already holds a failure. */
+/* Changes the kind of this thread's last error. Returns `result`. */
+rlxResult_t rlx_error_classify(rlxResult_t result, rlxErrorKind_t kind);
+
+/* With NULL, of this thread's last error. */
+void rlx_error_explain(const rlx_error *error, rlxErrorDetails_t *details);
+
+/* Keeps `result` and this thread's last message and cause, unless `error` already holds a failure.
+ */
 void rlx_error_keep(rlx_error *error, rlxResult_t result);
 
 /* Returns the kept result; a failure becomes this thread's last error. */

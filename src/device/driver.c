@@ -81,7 +81,8 @@ rlxResult_t rlx_driver_check(CUresult result, const char *function)
 {
     if (result == CUDA_SUCCESS)
         return rlxSuccess;
-    return RLX_FAIL(rlxUnhandledCudaError, "%s failed with %s", function, error_name(result));
+    return RLX_BLAME_STATUS(rlxUnhandledCudaError, rlxErrorExecution, RLX_NO_RANK, rlxOriginCuda,
+                            (int)result, "%s failed with %s", function, error_name(result));
 }
 
 rlxResult_t rlx_driver_pin(void *host, size_t bytes, CUdeviceptr *device)

@@ -42,7 +42,8 @@ rlxResult_t rlxMemAlloc(void **ptr, size_t bytes)
     RLX_NEED(ptr);
     *ptr = NULL;
     if (bytes > RLX_MAX_BYTES)
-        return RLX_REFUSE("rlxMemAlloc: %zu bytes is over the limit of 1 TiB", bytes);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "rlxMemAlloc: %zu bytes is over the limit of 1 TiB", bytes);
     RLX_TRY(rlx_settings_load(&settings));
     RLX_TRY(rlx_gpu_bind(settings.device, &a.gpu));
     bytes = rlx_max(bytes, 1);
@@ -74,6 +75,8 @@ rlxResult_t rlxMemFree(void *ptr)
     }
     pthread_mutex_unlock(&lock);
     if (!found.ptr)
-        return RLX_REFUSE("rlxMemFree: %p did not come from rlxMemAlloc, or has been freed", ptr);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "rlxMemFree: %p did not come from rlxMemAlloc, or has been freed",
+                             ptr);
     return release(found);
 }

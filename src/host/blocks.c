@@ -21,7 +21,8 @@ static rlxResult_t read_extents(const rlx_request *r, const rlx_buffer *buffer, 
     const uint64_t size = rlx_types[r->type].bytes, most = RLX_MAX_BYTES / size;
 
     if (!own_block_only && !buffer->counts)
-        return RLX_REFUSE("%s: %s is NULL", call->function, sending ? "sendcounts" : "recvcounts");
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: %s is NULL", call->function,
+                             sending ? "sendcounts" : "recvcounts");
     size_t next = 0;
     for (int i = 0; i < roster->nranks; i++) {
         const size_t count = !own_block_only     ? buffer->counts[i]
@@ -77,8 +78,9 @@ static rlxResult_t check_overlap(const rlx_request *r, rlx_task *task, const ext
             ranges[count++] = (range){to + recv[i].at, to + recv[i].at + recv[i].bytes, true};
     }
     if (any_overlap(ranges, count))
-        return RLX_REFUSE("%s: a block that is received overlaps another block",
-                          rlx_calls[r->kind].function);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "%s: a block that is received overlaps another block",
+                             rlx_calls[r->kind].function);
     return rlxSuccess;
 }
 
@@ -95,9 +97,10 @@ static rlxResult_t lay_out(const rlx_request *r, bool sends, bool receives, rlx_
     if (receives)
         RLX_TRY(read_extents(r, &r->recv, false, recv, &task->reach.recv));
     if (sends && receives && send[me].bytes != recv[me].bytes)
-        return RLX_REFUSE("%s: rank %d's own block has %zu elements in send, but %zu in recv",
-                          call->function, me, (size_t)send[me].bytes / rlx_types[r->type].bytes,
-                          (size_t)recv[me].bytes / rlx_types[r->type].bytes);
+        return RLX_REFUSE_AS(rlxErrorBadData,
+                             "%s: rank %d's own block has %zu elements in send, but %zu in recv",
+                             call->function, me, (size_t)send[me].bytes / rlx_types[r->type].bytes,
+                             (size_t)recv[me].bytes / rlx_types[r->type].bytes);
 
     task->total = task->op.signed_bytes = 0;
     for (int i = 0; i < n; i++) {

@@ -77,7 +77,8 @@ rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function)
         why = "some rank of the communicator has none";
     else if (comm->settings.device != RLX_DEVICE_NONE)
         rlx_gpu_count(&why);
-    return RLX_REFUSE(
+    return RLX_REFUSE_AS(
+        rlxErrorWrongDevice,
         "%s: this needs a GPU, but %s; for host memory, pass RLX_STREAM_HOST or rlxMemHost",
         function, why);
 }
@@ -109,10 +110,10 @@ rlxResult_t rlxCommDestroy(rlxComm_t comm)
 
     const size_t unfinished = atomic_load(&comm->engine.open_handles);
     if (unfinished)
-        return RLX_FAIL(rlxInvalidUsage,
-                        "rlxCommDestroy: rank %d has %zu unfinished work handle%s; wait for the "
-                        "work, or call rlxCommFinalize, first",
-                        comm->roster.rank, unfinished, unfinished == 1 ? "" : "s");
+        return RLX_BLAME(rlxInvalidUsage, rlxErrorWork, RLX_NO_RANK,
+                         "rlxCommDestroy: rank %d has %zu unfinished work handle%s; wait for the "
+                         "work, or call rlxCommFinalize, first",
+                         comm->roster.rank, unfinished, unfinished == 1 ? "" : "s");
     if (rlx_group_uses(comm))
         return RLX_FAIL(
             rlxInvalidUsage,
@@ -134,6 +135,17 @@ const char *rlxGetLastError(rlxComm_t comm)
     if (comm && comm->magic == RLX_COMM_MAGIC && rlx_health_check(&comm->health) != rlxSuccess)
         return comm->health.failure.message;
     return rlx_error_last();
+}
+
+rlxResult_t rlxGetLastErrorDetails(rlxComm_t comm, rlxErrorDetails_t *details)
+{
+    RLX_NEED(details);
+    if (details->size < sizeof *details)
+        return RLX_REFUSE("%s: set details->size to the struct's size", __func__);
+    const bool failed =
+        comm && comm->magic == RLX_COMM_MAGIC && rlx_health_check(&comm->health) != rlxSuccess;
+    rlx_error_explain(failed ? &comm->health.failure : NULL, details);
+    return rlxSuccess;
 }
 
 rlxResult_t rlxCommCount(rlxComm_t comm, int *nranks)

@@ -56,7 +56,8 @@ static inline rlxResult_t rlx_check_type(rlxDataType_t type, const char *functio
 {
     return (unsigned)type < rlxNumTypes
                ? rlxSuccess
-               : RLX_REFUSE("%s: unknown data type %d", function, (int)type);
+               : RLX_REFUSE_AS(rlxErrorUnsupportedType, "%s: unknown data type %d", function,
+                               (int)type);
 }
 
 #endif

@@ -109,8 +109,9 @@ static rlxResult_t pair(rlx_task *send, rlx_task *recv)
         return rlxInvalidArgument;
     }
     if (from != to && from < to + send->total && to < from + send->total)
-        return RLX_REFUSE("rank %d sends to itself between buffers that partly overlap",
-                          send->root);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "rank %d sends to itself between buffers that partly overlap",
+                             send->root);
     send->op.recv = to;
     recv->total = 0;
     return rlxSuccess;

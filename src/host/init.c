@@ -93,11 +93,12 @@ static rlxResult_t prepare_join(rlx_init *init, const char *function, const rlxC
     RLX_TRY(rlx_check_not_in_callback(function));
     RLX_TRY(rlx_settings_load(&init->settings));
     if (init->nranks < 1 || init->nranks > RLX_MAX_RANKS)
-        return RLX_REFUSE("%s: nranks is %d, but a communicator has 1 to %d ranks", function,
-                          init->nranks, RLX_MAX_RANKS);
+        return RLX_REFUSE_AS(rlxErrorTopology,
+                             "%s: nranks is %d, but a communicator has 1 to %d ranks", function,
+                             init->nranks, RLX_MAX_RANKS);
     if (init->rank < 0 || init->rank >= init->nranks)
-        return RLX_REFUSE("%s: rank %d is out of range for %d ranks", function, init->rank,
-                          init->nranks);
+        return RLX_REFUSE_AS(rlxErrorRank, "%s: rank %d is out of range for %d ranks", function,
+                             init->rank, init->nranks);
     return prepare(init, function, config);
 }
 
@@ -118,7 +119,8 @@ static rlxResult_t init_rank(const char *function, rlxComm_t *comm, int nranks,
     rlx_init init = {.out = comm, .rank = rank, .nranks = nranks};
     if (comm)
         *comm = NULL;
-    RLX_TRY(rlx_group_note(rlx_ticket_decode(id, &init.ticket)));
+    RLX_TRY(
+        rlx_group_note(rlx_error_classify(rlx_ticket_decode(id, &init.ticket), rlxErrorBadData)));
     const rlxResult_t result = prepare_join(&init, function, config);
     if (result == rlxSuccess)
         return rlx_group_submit_init(&init);
@@ -161,8 +163,9 @@ rlxResult_t rlxCommInitAll(rlxComm_t *comms, int nranks, const int *devices)
 {
     RLX_NEED(comms);
     if (nranks < 1 || nranks > RLX_MAX_NODE_RANKS)
-        return RLX_REFUSE("rlxCommInitAll: nranks is %d, but a communicator has 1 to %d ranks",
-                          nranks, RLX_MAX_NODE_RANKS);
+        return RLX_REFUSE_AS(rlxErrorTopology,
+                             "rlxCommInitAll: nranks is %d, but a communicator has 1 to %d ranks",
+                             nranks, RLX_MAX_NODE_RANKS);
     memset(comms, 0, nranks * sizeof(rlxComm_t));
     rlx_init *inits = calloc(nranks, sizeof *inits);
     if (!inits)

@@ -82,7 +82,8 @@ static rlxResult_t check_request(void **ptr, size_t bytes, rlxMemKind_t kind, rl
     if (kind != rlxMemHost && kind != rlxMemDevice)
         return RLX_REFUSE("rlxSymAlloc: %d is neither rlxMemHost nor rlxMemDevice", (int)kind);
     if (bytes > RLX_MAX_BYTES)
-        return RLX_REFUSE("rlxSymAlloc: %zu bytes is over the limit of 1 TiB", bytes);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "rlxSymAlloc: %zu bytes is over the limit of 1 TiB", bytes);
     if (kind == rlxMemDevice)
         RLX_TRY(rlx_comm_check_gpu(comm, "rlxSymAlloc"));
     return RLX_RESERVE(comm->memory.heaps[kind].allocations, 1)
@@ -150,7 +151,8 @@ rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm)
     if (!ptr || rlx_heap_give_back(&comm->memory.heaps[rlxMemHost], ptr) ||
         rlx_heap_give_back(&comm->memory.heaps[rlxMemDevice], ptr))
         return rlxSuccess;
-    return RLX_REFUSE(
+    return RLX_REFUSE_AS(
+        rlxErrorInvalidBuffer,
         "rlxSymFree: %p did not come from rlxSymAlloc on this communicator, or has been freed",
         ptr);
 }
@@ -161,7 +163,8 @@ rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **h
     RLX_NEED(handle);
     RLX_NEED(buffer);
     if (bytes > RLX_MAX_BYTES)
-        return RLX_REFUSE("rlxCommRegister: %zu bytes is over the limit of 1 TiB", bytes);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "rlxCommRegister: %zu bytes is over the limit of 1 TiB", bytes);
 
     rlx_registration *r = malloc(sizeof *r);
     if (!r)

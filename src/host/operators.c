@@ -32,8 +32,8 @@ rlxResult_t rlx_operators_look_up(rlx_operators *operators, const char *function
     if (handle >= rlxBitAnd && handle <= rlxBitXor) {
         *op = RLX_OP_AND + (handle - rlxBitAnd);
         if (rlx_types[type].is_float)
-            return RLX_REFUSE("%s: %s takes integers, not %s", function, rlx_op_names[*op],
-                              rlx_types[type].name);
+            return RLX_REFUSE_AS(rlxErrorUnsupportedType, "%s: %s takes integers, not %s", function,
+                                 rlx_op_names[*op], rlx_types[type].name);
         return rlxSuccess;
     }
 
@@ -43,8 +43,8 @@ rlxResult_t rlx_operators_look_up(rlx_operators *operators, const char *function
                           "and not destroyed",
                           function, (int)handle);
     if (premul.type != type)
-        return RLX_REFUSE("%s: the operator was made for %s, not %s", function,
-                          rlx_types[premul.type].name, rlx_types[type].name);
+        return RLX_REFUSE_AS(rlxErrorTypeMismatch, "%s: the operator was made for %s, not %s",
+                             function, rlx_types[premul.type].name, rlx_types[type].name);
     *op = RLX_OP_PREMUL;
     operation->scalar = premul.scalar;
     operation->scalar_bytes = premul.is_address ? rlx_types[type].bytes : 0;

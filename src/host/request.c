@@ -7,7 +7,8 @@ static const char *function_of(const rlx_request *r) { return rlx_calls[r->kind]
 
 rlxResult_t rlx_refuse_count(const rlx_request *request, size_t count)
 {
-    return RLX_REFUSE(
+    return RLX_REFUSE_AS(
+        rlxErrorInvalidBuffer,
         "%s: a count or offset of %zu %s elements overflows the limit of 1 TiB for a buffer",
         function_of(request), count, rlx_types[request->type].name);
 }
@@ -36,12 +37,14 @@ RLX_INLINE rlxResult_t lay_out_evenly(const rlx_request *r, bool sends, bool rec
     if (!task->in_place || !send || !recv)
         return rlxSuccess;
     if (call->send == RLX_HOLDS_BLOCKS && call->recv == RLX_HOLDS_BLOCKS)
-        return RLX_REFUSE("%s: send and recv overlap, and it has no in-place form", call->function);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "%s: send and recv overlap, and it has no in-place form",
+                             call->function);
     if (send + (call->send == RLX_HOLDS_BLOCKS ? own : 0) !=
         recv + (call->recv == RLX_HOLDS_BLOCKS ? own : 0))
-        return RLX_REFUSE("%s: send and recv partly overlap; in place, %s", call->function,
-                          in_blocks ? "the smaller is this rank's block of the larger"
-                                    : "they are equal");
+        return RLX_REFUSE_AS(
+            rlxErrorInvalidBuffer, "%s: send and recv partly overlap; in place, %s", call->function,
+            in_blocks ? "the smaller is this rank's block of the larger" : "they are equal");
     return rlxSuccess;
 }
 
@@ -57,10 +60,10 @@ RLX_INLINE rlxResult_t check_buffer(const rlx_request *r, const rlx_task *task, 
     if (bytes == 0)
         return rlxSuccess;
     if (!*at)
-        return RLX_REFUSE("%s: %s is NULL", function_of(r), name);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: %s is NULL", function_of(r), name);
     if (*at & (rlx_types[r->type].bytes - 1))
-        return RLX_REFUSE("%s: %s (%p) is not aligned for %s", function_of(r), name, (void *)*at,
-                          rlx_types[r->type].name);
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: %s (%p) is not aligned for %s",
+                             function_of(r), name, (void *)*at, rlx_types[r->type].name);
     if (!on_host)
         RLX_TRY(rlx_gpu_check_buffer(comm, function_of(r), name, at, bytes, &ordinary));
     else if (comm->binding.ordinal != RLX_DEVICE_NONE)
@@ -97,8 +100,8 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
     RLX_TRY(rlx_comm_check_usable(r->comm, call->function));
     RLX_TRY(rlx_check_type(r->type, call->function));
     if (r->root < 0 || r->root >= r->comm->roster.nranks)
-        return RLX_REFUSE("%s: %s %d is out of range for %d ranks", call->function,
-                          p2p ? "peer" : "root", r->root, r->comm->roster.nranks);
+        return RLX_REFUSE_AS(rlxErrorRank, "%s: %s %d is out of range for %d ranks", call->function,
+                             p2p ? "peer" : "root", r->root, r->comm->roster.nranks);
     op->scalar = 0;
     op->scalar_bytes = 0;
     if (call->reduces)

@@ -214,8 +214,9 @@ rlxResult_t rlxWorkWait(rlxWork_t work, double seconds)
     RLX_NEED(work);
     RLX_TRY(rlx_check_not_in_callback(__func__));
     if (!(seconds >= 0 || seconds == RLX_WAIT_FOREVER))
-        return RLX_REFUSE("rlxWorkWait: seconds is %g, but takes 0 or more, or RLX_WAIT_FOREVER",
-                          seconds);
+        return RLX_REFUSE_AS(rlxErrorWork,
+                             "rlxWorkWait: seconds is %g, but takes 0 or more, or RLX_WAIT_FOREVER",
+                             seconds);
     return rlx_work_drive(work, seconds < 0 ? INFINITY : rlx_now() + seconds);
 }
 
@@ -232,7 +233,8 @@ rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void 
     pthread_mutex_unlock(&work->lock);
 
     if (taken)
-        return RLX_FAIL(rlxInvalidUsage, "rlxWorkSetCallback: the work already has a callback");
+        return RLX_BLAME(rlxInvalidUsage, rlxErrorWork, RLX_NO_RANK,
+                         "rlxWorkSetCallback: the work already has a callback");
     if (due)
         call_back(work, callback, arg);
     return rlxSuccess;

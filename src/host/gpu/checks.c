@@ -30,9 +30,10 @@ rlxResult_t rlx_gpu_check_host_buffer(const char *function, const char *name, ui
     pointer_facts facts;
     RLX_TRY(ask(at, 2, &facts));
     if (facts.type == CU_MEMORYTYPE_DEVICE && !facts.managed)
-        return RLX_REFUSE("%s: %s (%p) is device memory, which the CPU cannot reach; device "
-                          "buffers go with a CUDA stream",
-                          function, name, (void *)at);
+        return RLX_REFUSE_AS(rlxErrorWrongDevice,
+                             "%s: %s (%p) is device memory, which the CPU cannot reach; device "
+                             "buffers go with a CUDA stream",
+                             function, name, (void *)at);
     return rlxSuccess;
 }
 
@@ -45,20 +46,23 @@ rlxResult_t rlx_gpu_check_buffer(rlxComm_t comm, const char *function, const cha
 
     const bool on_device = facts.type == CU_MEMORYTYPE_DEVICE && !facts.managed;
     if (on_device && facts.ordinal != comm->binding.ordinal)
-        return RLX_REFUSE("%s: %s (%p) is on GPU %d, but rank %d is bound to GPU %d", function,
-                          name, (void *)*at, facts.ordinal, comm->roster.rank,
-                          comm->binding.ordinal);
+        return RLX_REFUSE_AS(
+            rlxErrorWrongDevice, "%s: %s (%p) is on GPU %d, but rank %d is bound to GPU %d",
+            function, name, (void *)*at, facts.ordinal, comm->roster.rank, comm->binding.ordinal);
     if (!facts.type || !facts.address)
-        return RLX_REFUSE("%s: %s (%p) is host memory that the GPU cannot reach; host buffers go "
-                          "with RLX_STREAM_HOST",
-                          function, name, (void *)*at);
+        return RLX_REFUSE_AS(
+            rlxErrorWrongDevice,
+            "%s: %s (%p) is host memory that the GPU cannot reach; host buffers go "
+            "with RLX_STREAM_HOST",
+            function, name, (void *)*at);
 
     /* Other kinds of memory may be several mappings that lie end to end. */
     *ordinary = on_device && facts.ordinary;
     if (*ordinary && *at + bytes > facts.start + facts.bytes)
-        return RLX_REFUSE("%s: %s (%p) needs %llu bytes, but its allocation ends after %llu",
-                          function, name, (void *)*at, (unsigned long long)bytes,
-                          (unsigned long long)(facts.start + facts.bytes - *at));
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "%s: %s (%p) needs %llu bytes, but its allocation ends after %llu",
+                             function, name, (void *)*at, (unsigned long long)bytes,
+                             (unsigned long long)(facts.start + facts.bytes - *at));
     *at = facts.address;
     return rlxSuccess;
 }
@@ -69,7 +73,8 @@ rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream
     if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
         return rlxSuccess;
     if (rlx_cu.StreamGetCtx(stream, &context) != CUDA_SUCCESS || context != comm->binding.context)
-        return RLX_REFUSE(
+        return RLX_REFUSE_AS(
+            rlxErrorWrongDevice,
             "%s: the stream does not belong to the context on GPU %d that rank %d is bound to",
             function, comm->binding.ordinal, comm->roster.rank);
     return rlxSuccess;
