@@ -12,6 +12,7 @@ typedef struct {
     rlx_load (*load)(rlx_problem p);
     bool whole;      /* it builds RLX_SCHEDULE_WHOLE: equal blocks that together fit a slot */
     bool rank_order; /* it reduces left to right and rounds once, as reproducible mode needs */
+    bool two_levels; /* unless forced, it is only for several nodes, some with several ranks */
     int max_ranks;   /* 0: any number */
 } rlx_variant;
 

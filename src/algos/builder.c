@@ -155,16 +155,18 @@ void rlx_build_end(rlx_builder *b, unsigned flags)
     rlx_end *src = b->src.at;
     size_t nsrc = b->src.count;
     unsigned wide = 0;
+    /* Where blocks vary, this flag picks the chunk's size, which all the parts have to share. */
+    const unsigned sized = contains(src, nsrc, RLX_INPUT) ? RLX_STEP_READS_INPUT : 0;
     for (; nsrc > RLX_MAX_ENDS; nsrc -= RLX_MAX_ENDS - 1) {
         check_end(b, RLX_SCRATCH);
         require(b, !(b->head.flags & RLX_SCHEDULE_WHOLE), "whole schedules have narrow steps");
-        emit(b, src, RLX_MAX_ENDS, &scratch, 1, wide | RLX_STEP_WIDE_DST);
+        emit(b, src, RLX_MAX_ENDS, &scratch, 1, sized | wide | RLX_STEP_WIDE_DST);
         src += RLX_MAX_ENDS - 1;
         src[0] = RLX_SCRATCH;
         wide = RLX_STEP_WIDE_SRC;
     }
     const size_t first = rlx_min(b->dst.count, RLX_MAX_ENDS);
-    emit(b, src, nsrc, b->dst.at, first, wide | flags);
+    emit(b, src, nsrc, b->dst.at, first, sized | wide | flags);
 
     /* Too many destinations: the rest get a copy of the source, or else of the output. */
     const rlx_end again = nsrc == 1 && contains(src, 1, RLX_INPUT) ? src[0] : RLX_OUTPUT;

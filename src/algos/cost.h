@@ -18,18 +18,28 @@ typedef struct {
 /* One call's size, and the job's shape, as the algorithms' estimates want them. */
 typedef struct {
     double bytes; /* in the larger buffer */
-    double n, nodes, per_node;
+    double n, nodes;
+    double fewest, most; /* ranks on one node */
+    bool in_runs;        /* each node's ranks are neighbours */
 } rlx_problem;
 
+rlx_problem rlx_problem_make(const rlx_layout *layout, uint64_t bytes);
+
+/* The hops between nodes on a path through the cuts of halves.h, which go by rank alone. */
+double rlx_cuts_between_nodes(rlx_problem p);
+
 typedef struct {
-    double hops;      /* links crossed one after the other */
-    double net_hops;  /* those of them that lie between nodes */
-    double hop_bytes; /* what each carries; a hop waits for at most one slice of it */
-    double messages;  /* chunks that the busiest rank sends or receives */
-    double bytes;     /* and their size together */
-    double net_peers; /* ranks on other nodes that it exchanges them with */
-    double net_bytes; /* through the busiest node's network port, in its busier direction */
-    double reduced;   /* source bytes that the busiest rank reduces */
+    double hops;         /* links crossed one after the other */
+    double net_hops;     /* those of them that lie between nodes */
+    double hop_bytes;    /* what each carries; a hop waits for at most one slice of it */
+    double messages;     /* chunks that the busiest rank sends or receives */
+    double bytes;        /* and their size together */
+    double net_messages; /* the most that one rank sends to and receives from other nodes */
+    double net_peers;    /* nodes that the busiest one sends to at once */
+    double net_bytes;    /* through the busiest node's network port, in its busier direction */
+    double reduced;      /* source bytes that the busiest rank reduces */
+    bool in_step;   /* all ports are busy from the start, so hops between nodes wait for no slice */
+    bool all_pairs; /* it builds RLX_SCHEDULE_ALL_PAIRS */
 } rlx_load;
 
 double rlx_cost_microseconds(const rlx_load *load, const rlx_topology *topology);

@@ -103,7 +103,7 @@ static void scatter(rlx_builder *b, rlx_place at)
     step(b, at.me, SRC(at.me == at.root ? RLX_INPUT : peer(at.root)), DST(RLX_OUTPUT));
 }
 
-/* The root exchanges `each` bytes with every other rank. */
+/* The root exchanges `each` bytes with every other rank. At worst, its node is the smallest. */
 static rlx_load rooted(rlx_problem p, double each)
 {
     return (rlx_load){
@@ -112,8 +112,9 @@ static rlx_load rooted(rlx_problem p, double each)
         .hop_bytes = each,
         .messages = p.n - 1,
         .bytes = (p.n - 1) * each,
-        .net_peers = p.n - p.per_node,
-        .net_bytes = (p.n - p.per_node) * each,
+        .net_messages = p.n - p.fewest,
+        .net_peers = p.nodes - 1,
+        .net_bytes = (p.n - p.fewest) * each,
     };
 }
 
@@ -125,8 +126,9 @@ static rlx_load all_pairs(rlx_problem p, double phases, double reduced)
     load.net_hops *= phases;
     load.messages *= 2 * phases;
     load.bytes *= 2 * phases;
-    load.net_peers *= phases;
-    load.net_bytes *= p.per_node * phases;
+    load.net_messages *= 2 * phases;
+    load.net_bytes = phases * p.most * (p.n - p.most) * load.hop_bytes;
+    load.all_pairs = true;
     load.reduced = reduced;
     return load;
 }

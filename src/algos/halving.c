@@ -79,7 +79,7 @@ static void reducescatter(rlx_builder *b, rlx_place at)
 
 static rlx_load allgather_load(rlx_problem p)
 {
-    const double hops = ceil(log2(p.n)), net_hops = ceil(log2(p.nodes)),
+    const double hops = ceil(log2(p.n)), net_hops = rlx_cuts_between_nodes(p),
                  sent = p.bytes * (p.n - 1) / p.n;
     return (rlx_load){
         .hops = hops,
@@ -87,8 +87,9 @@ static rlx_load allgather_load(rlx_problem p)
         .hop_bytes = sent / hops,
         .messages = 2 * hops,
         .bytes = 2 * sent,
-        .net_peers = net_hops,
-        .net_bytes = p.per_node * p.bytes * (p.nodes - 1) / p.nodes,
+        .net_messages = 2 * net_hops,
+        .net_peers = p.nodes > 1,
+        .net_bytes = p.most * fmin(sent, p.bytes * (1 - exp2(-net_hops))),
     };
 }
 

@@ -26,8 +26,10 @@ static rlx_load allreduce_load(rlx_problem p)
         .hop_bytes = p.bytes,
         .messages = 2 * (p.n - 1),
         .bytes = 2 * (p.n - 1) * p.bytes,
-        .net_peers = p.n - p.per_node,
-        .net_bytes = p.per_node * (p.n - p.per_node) * p.bytes,
+        .net_messages = 2 * (p.n - p.fewest),
+        .net_peers = p.nodes - 1,
+        .net_bytes = p.most * (p.n - p.most) * p.bytes,
+        .all_pairs = true,
         .reduced = p.n * p.bytes,
     };
 }

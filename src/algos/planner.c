@@ -25,12 +25,15 @@ static bool applies(const rlx_variant *variant, const rlx_topology *topology,
     return variant->rank_order || !call->reduces || !settings->reproducible;
 }
 
-static double estimate(const rlx_variant *variant, const rlx_topology *topology, uint64_t total)
+/* With one level, such an algorithm is only a copy of another. */
+static bool competes(const rlx_variant *variant, rlx_problem p)
 {
-    const double n = topology->layout.nranks, nodes = topology->layout.nodes;
-    const rlx_load alone = {.bytes = (double)total};
-    const rlx_load load =
-        n == 1 ? alone : variant->load((rlx_problem){(double)total, n, nodes, n / nodes});
+    return !variant->two_levels || (p.nodes > 1 && p.most > 1);
+}
+
+static double estimate(const rlx_variant *variant, const rlx_topology *topology, rlx_problem p)
+{
+    const rlx_load load = p.n == 1 ? (rlx_load){.bytes = p.bytes} : variant->load(p);
     return rlx_cost_microseconds(&load, topology);
 }
 
@@ -40,19 +43,22 @@ int rlx_planner_choose(const rlx_topology *topology, const rlx_settings *setting
                        rlx_call_kind kind, uint64_t total, rlxPlan_t *report)
 {
     const rlx_call_info *call = &rlx_calls[kind];
+    const rlx_problem problem = rlx_problem_make(&topology->layout, total);
     const rlx_algorithm *algorithm;
     int best = -1, forced = -1, count = 0;
     double times[RLX_MAX_CANDIDATES];
 
     for (; (algorithm = rlx_algorithm_at(call->collective, count)); count++) {
         const rlx_variant *variant = &algorithm->variants[call->collective];
+        const bool asked_for = strcmp(algorithm->name, settings->algo) == 0;
         times[count] = -1;
-        if (!applies(variant, topology, settings, call, total))
+        if (!applies(variant, topology, settings, call, total) ||
+            !(asked_for || competes(variant, problem)))
             continue;
-        times[count] = estimate(variant, topology, total);
+        times[count] = estimate(variant, topology, problem);
         if (best < 0 || times[count] < times[best])
             best = count;
-        if (strcmp(algorithm->name, settings->algo) == 0)
+        if (asked_for)
             forced = count;
     }
     const int chosen = forced >= 0 ? forced : best;

@@ -1,19 +1,26 @@
 /* Ring: each rank hears only from the one before it and sends only to the one after.
  *
- * A lap takes n - 1 hops. No link carries a byte twice, and a node's port carries one flow, so it
- * is for large messages. Broadcast and reduce use the ring as a chain that starts or ends at the
- * root. */
+ * It goes node by node, so a node's port carries one flow. A lap takes n - 1 hops and no link
+ * carries a byte twice, so it is for large messages. Broadcast and reduce use a chain that starts
+ * or ends at the root. */
 #include "algos/algorithm.h"
 
-static rlx_end before(rlx_place at) { return peer(wrap(at.me - 1, at.n)); }
-static rlx_end after(rlx_place at) { return peer(wrap(at.me + 1, at.n)); }
+#include <math.h>
+
+static int behind(rlx_place at, int distance)
+{
+    return at.layout->order[wrap(at.layout->position[at.me] - distance, at.n)];
+}
+
+static rlx_end before(rlx_place at) { return peer(behind(at, 1)); }
+static rlx_end after(rlx_place at) { return peer(behind(at, -1)); }
 
 /* Each chunk starts one rank past its owner and gathers contributions on its way there. */
 static void collect(rlx_builder *b, rlx_place at, rlx_end result_also_to)
 {
-    step(b, wrap(at.me - 1, at.n), SRC(RLX_INPUT), DST(after(at)));
+    step(b, behind(at, 1), SRC(RLX_INPUT), DST(after(at)));
     for (int i = 2; i < at.n; i++)
-        step(b, wrap(at.me - i, at.n), SRC(raw_if(i == 2, before(at)), RLX_INPUT), DST(after(at)));
+        step(b, behind(at, i), SRC(raw_if(i == 2, before(at)), RLX_INPUT), DST(after(at)));
     final_step(b, at.me, SRC(raw_if(at.n == 2, before(at)), RLX_INPUT),
                DST(RLX_OUTPUT, result_also_to));
 }
@@ -22,7 +29,7 @@ static void collect(rlx_builder *b, rlx_place at, rlx_end result_also_to)
 static void hand_on(rlx_builder *b, rlx_place at)
 {
     for (int i = 1; i < at.n; i++)
-        step(b, wrap(at.me - i, at.n), SRC(before(at)),
+        step(b, behind(at, i), SRC(before(at)),
              DST(RLX_OUTPUT, i < at.n - 1 ? after(at) : NOWHERE));
 }
 
@@ -46,35 +53,64 @@ static void allgather(rlx_builder *b, rlx_place at)
     hand_on(b, at);
 }
 
+typedef struct {
+    int position;
+    rlx_end before, after; /* NOWHERE at the ends */
+} chain_link;
+
+/* The ring, cut open beside the root's node. That node's ranks are turned so that the root is at
+ * the end of the chain, which then enters no node twice. */
+static chain_link chain_from(rlx_place at, bool root_is_last)
+{
+    const rlx_layout *l = at.layout;
+    const int node = l->node_of[at.root], size = rlx_layout_size(l, node);
+    const int turn = rlx_layout_local(l, at.root) + root_is_last;
+    const int index = rlx_layout_together(l, at.me, at.root)
+                          ? wrap(rlx_layout_local(l, at.me) - turn, size)
+                          : wrap(l->position[at.me] - l->first[node], at.n);
+    rlx_end ends[2];
+    for (int side = 0; side < 2; side++) {
+        const int i = wrap(side ? index + 1 : index - 1, at.n);
+        ends[side] = peer(l->order[(l->first[node] + (i < size ? (i + turn) % size : i)) % at.n]);
+    }
+    const int position = root_is_last ? wrap(index - size, at.n) : index;
+    return (chain_link){position, position > 0 ? ends[0] : NOWHERE,
+                        position < at.n - 1 ? ends[1] : NOWHERE};
+}
+
 static void broadcast(rlx_builder *b, rlx_place at)
 {
-    const int position = wrap(at.me - at.root, at.n);
-    step(b, 0, SRC(position == 0 ? RLX_INPUT : before(at)),
-         DST(RLX_OUTPUT, position < at.n - 1 ? after(at) : NOWHERE));
+    const chain_link c = chain_from(at, false);
+    step(b, 0, SRC(at.me == at.root ? RLX_INPUT : c.before), DST(RLX_OUTPUT, c.after));
 }
 
 static void reduce(rlx_builder *b, rlx_place at)
 {
-    const int position = wrap(at.me - at.root - 1, at.n);
-    const rlx_end so_far = position == 0 ? NOWHERE : raw_if(position == 1, before(at));
+    const chain_link c = chain_from(at, true);
+    const rlx_end so_far = raw_if(c.position == 1, c.before);
     if (at.me == at.root)
         final_step(b, 0, SRC(so_far, RLX_INPUT), DST(RLX_OUTPUT));
     else
-        step(b, 0, SRC(so_far, RLX_INPUT), DST(after(at)));
+        step(b, 0, SRC(so_far, RLX_INPUT), DST(c.after));
 }
+
+/* A rank that is alone on its node has both of its links on the network. */
+static double net_links(rlx_problem p) { return p.nodes == 1 ? 0 : p.fewest == 1 ? 2 : 1; }
 
 static rlx_load laps(rlx_problem p, double count, bool reduces)
 {
     const double hops = count * (p.n - 1), sent = hops * p.bytes / p.n;
     return (rlx_load){
         .hops = hops,
-        .net_hops = count * (p.nodes - 1),
+        .net_hops = p.nodes > 1 ? fmin(hops, count * p.nodes) : 0,
         .hop_bytes = p.bytes / p.n,
         .messages = 2 * hops,
         .bytes = 2 * sent,
+        .net_messages = net_links(p) * hops,
         .net_peers = p.nodes > 1,
         .net_bytes = p.nodes > 1 ? sent : 0,
         .reduced = reduces ? 2 * sent / count : 0,
+        .in_step = true,
     };
 }
 
@@ -87,6 +123,7 @@ static rlx_load chain(rlx_problem p, bool reduces)
         .hop_bytes = p.bytes,
         .messages = links,
         .bytes = links * p.bytes,
+        .net_messages = fmin(net_links(p), p.nodes - 1),
         .net_peers = p.nodes > 1,
         .net_bytes = p.nodes > 1 ? p.bytes : 0,
         .reduced = reduces ? 2 * p.bytes : 0,

@@ -1,5 +1,5 @@
 // Which algorithm a call gets, and how its bytes are cut to fit the links.
-#include <gtest/gtest.h>
+#include "algos/layouts.h"
 
 #include <algorithm>
 #include <cmath>
@@ -23,14 +23,40 @@ extern "C" {
 
 namespace {
 
-constexpr size_t host_budget = 16 * RLX_MIB, device_budget = 30 * RLX_MIB;
+constexpr size_t host_budget = 16 * RLX_MIB, device_budget = 30 * RLX_MIB,
+                 net_budget = 16 * RLX_MIB;
 constexpr rlx_fabric fabrics[] = {RLX_FABRIC_HOST, RLX_FABRIC_GPU_PEER, RLX_FABRIC_GPU_PINNED};
+
+rlx_settings with_budget(size_t bytes)
+{
+    rlx_settings settings = {};
+    settings.host_bytes = settings.device_bytes = static_cast<int>(bytes);
+    settings.net_bytes = net_budget;
+    return settings;
+}
+
+rlx_geometry host_geometry(const rlx_layout *layout, size_t budget)
+{
+    const rlx_settings settings = with_budget(budget);
+    return rlx_geometry_host(layout, &settings);
+}
+
+rlx_geometry device_geometry(const rlx_layout *layout, size_t budget, int channels)
+{
+    const rlx_settings settings = with_budget(budget);
+    return rlx_geometry_device(layout, &settings, channels);
+}
+
+rlx_topology job(const rlx_layout *layout, rlx_fabric fabric = RLX_FABRIC_HOST, int crowding = 1)
+{
+    return {*layout, crowding, fabric,
+            fabric == RLX_FABRIC_HOST ? host_geometry(layout, host_budget)
+                                      : device_geometry(layout, device_budget, 16)};
+}
 
 rlx_topology job(int nodes, int per_node, rlx_fabric fabric = RLX_FABRIC_HOST, int crowding = 1)
 {
-    return {nodes * per_node, nodes, crowding, fabric,
-            fabric == RLX_FABRIC_HOST ? rlx_geometry_host(per_node, host_budget)
-                                      : rlx_geometry_device(per_node, device_budget, 16)};
+    return job(even(nodes, per_node), fabric, crowding);
 }
 
 std::vector<rlx_topology> jobs()
@@ -41,6 +67,8 @@ std::vector<rlx_topology> jobs()
             for (const int per_node : {1, 2, 3, 8, 64})
                 all.push_back(job(nodes, per_node, fabric));
     all.push_back(job(1, 8, RLX_FABRIC_HOST, 4));
+    all.push_back(job(of_sizes({1, 5})));
+    all.push_back(job(round_robin(23, 3)));
     return all;
 }
 
@@ -118,7 +146,7 @@ TEST(Planner, ChoosesAlikeOnRanksThatSeeDifferentSizes)
 
 TEST(Planner, ReducesInRankOrderInReproducibleMode)
 {
-    for (const char *forced : {"auto", "ring", "tree", "halving"})
+    for (const char *forced : {"auto", "ring", "tree", "halving", "hierarchical"})
         for (const rlx_topology &t : jobs())
             for (const auto kind :
                  {RLX_ALLREDUCE, RLX_REDUCE, RLX_REDUCESCATTER, RLX_REDUCESCATTERV})
@@ -145,9 +173,72 @@ TEST(Planner, GoesFromLatencyToBandwidthAsMessagesGrow)
                                           {RLX_ALLGATHER, "halving"},
                                           {RLX_REDUCESCATTER, "halving"}}) {
             EXPECT_EQ(choice(many, kind, 4096), small) << rlx_calls[kind].function;
-            EXPECT_EQ(choice(many, kind, uint64_t{16} << 30), "ring") << rlx_calls[kind].function;
+            const bool has_rails = rlx_algorithm_find("hierarchical")->variants[kind].describe;
+            EXPECT_EQ(choice(many, kind, uint64_t{64} << 30), has_rails ? "hierarchical" : "ring")
+                << rlx_calls[kind].function;
         }
     }
+}
+
+// The algorithms that an all-reduce goes through as it grows from 8 bytes to 4 GiB.
+std::string progression(const rlx_topology &t)
+{
+    std::string all, last;
+    for (uint64_t bytes = 8; bytes <= uint64_t{4} << 30; bytes *= 2) {
+        const std::string now = choice(t, RLX_ALLREDUCE, bytes);
+        if (now != last)
+            all += (all.empty() ? "" : " ") + now;
+        last = now;
+    }
+    return all;
+}
+
+TEST(Planner, SuitsAnAllReduceToTheNodes)
+{
+    for (const rlx_fabric fabric : fabrics) {
+        SCOPED_TRACE(fabric);
+        EXPECT_EQ(progression(job(8, 1, fabric)), "tree ring");
+        EXPECT_EQ(choice(job(8, 1, fabric), RLX_ALLREDUCE, 64 * RLX_KIB), "tree");
+        EXPECT_EQ(progression(job(16, 8, fabric)), "tree hierarchical");
+        for (const rlx_layout *l : {even(2, 2), round_robin(4, 2), of_sizes({7, 8})})
+            EXPECT_EQ(choice(job(l, fabric), RLX_ALLREDUCE, 16 * RLX_MIB), "hierarchical")
+                << nodes_of(l);
+
+        const rlx_topology pair = job(2, 1, fabric);
+        EXPECT_EQ(progression(pair), "oneshot ring");
+        EXPECT_EQ(choice(pair, RLX_ALLREDUCE, pair.geometry.spread_bytes), "oneshot");
+        EXPECT_EQ(choice(pair, RLX_ALLREDUCE, fabric == RLX_FABRIC_HOST ? RLX_MIB : 4 * RLX_MIB),
+                  "ring");
+    }
+    // One rail would put a whole node's work on one rank.
+    EXPECT_NE(choice(job(of_sizes({1, 64})), RLX_ALLREDUCE, 1 << 30), "hierarchical");
+}
+
+TEST(Planner, PricesHierarchicalOnlyWhereThereAreTwoLevels)
+{
+    const auto is_priced = [](const rlx_topology &t) {
+        const rlx_settings settings = forcing("auto");
+        rlxPlan_t plan = {};
+        int index = 0;
+        rlx_planner_choose(&t, &settings, RLX_ALLREDUCE, 1 << 20, &plan);
+        while (rlx_algorithm_at(rlxCollAllReduce, index) != rlx_algorithm_find("hierarchical"))
+            index++;
+        return plan.microseconds[index] >= 0;
+    };
+    EXPECT_FALSE(is_priced(job(1, 8)));
+    EXPECT_FALSE(is_priced(job(8, 1)));
+    EXPECT_TRUE(is_priced(job(of_sizes({1, 2}))));
+}
+
+TEST(Planner, KnowsWhereCutsByRankCrossBetweenNodes)
+{
+    const auto cuts = [](const rlx_layout *l) {
+        return rlx_cuts_between_nodes(rlx_problem_make(l, 0));
+    };
+    EXPECT_EQ(cuts(even(1, 12)), 0);
+    EXPECT_EQ(cuts(even(4, 8)), 2);
+    EXPECT_EQ(cuts(of_sizes({3, 13})), 2);
+    EXPECT_EQ(cuts(round_robin(24, 3)), 5);
 }
 
 TEST(Planner, HasAUseForEveryAlgorithm)
@@ -155,7 +246,7 @@ TEST(Planner, HasAUseForEveryAlgorithm)
     for_each_variant([](rlx_call_kind kind, const rlx_algorithm &a) {
         std::set<std::string> chosen;
         for (const rlx_topology &t : jobs())
-            for (uint64_t bytes = 8; t.nranks > 1 && bytes <= uint64_t{8} << 30; bytes *= 4)
+            for (uint64_t bytes = 8; t.layout.nranks > 1 && bytes <= uint64_t{8} << 30; bytes *= 4)
                 chosen.insert(choice(t, kind, bytes));
         EXPECT_TRUE(chosen.count(a.name)) << a.name << " for " << rlx_calls[kind].function;
     });
@@ -166,7 +257,8 @@ TEST(Planner, ChoosesTheLowestOfEstimatesThatAreFiniteAndGrow)
     const rlx_settings settings = forcing("auto");
     for (const rlx_topology &t : jobs()) {
         for (int c = 0; c < RLX_COLLECTIVES; c++) {
-            SCOPED_TRACE(std::string(rlx_collective_names[c]) + " on " + std::to_string(t.nranks));
+            SCOPED_TRACE(std::string(rlx_collective_names[c]) + " on " +
+                         std::to_string(t.layout.nranks));
             rlxPlan_t smaller = {}, plan = {};
             for (uint64_t bytes = 0; bytes <= uint64_t{1} << 40; bytes = bytes ? bytes * 4 : 1) {
                 const int chosen =
@@ -198,6 +290,18 @@ auto fields(const rlx_cut &c)
                       c.batch, c.lends, c.flags);
 }
 
+std::vector<uint32_t> contents(const rlx_schedule *s)
+{
+    std::vector<uint32_t> all(s->lane_start, s->lane_start + RLX_MAX_LANES + 1);
+    for (unsigned i = 0; i < s->lane_start[RLX_MAX_LANES]; i++) {
+        const rlx_step &one = rlx_schedule_steps(s)[i];
+        const rlx_end *ends = rlx_step_ends(s, &one);
+        all.insert(all.end(), {one.chunk, one.span, one.nsrc, one.raw, one.flags});
+        all.insert(all.end(), ends, ends + one.nsrc + one.ndst);
+    }
+    return all;
+}
+
 TEST(Planner, CachedPlansEqualFreshOnes)
 {
     const rlx_topology t = job(1, 5);
@@ -217,9 +321,7 @@ TEST(Planner, CachedPlansEqualFreshOnes)
         ASSERT_EQ(rlx_planner_fill(&cold.state, kind, root, bytes, &fresh), rlxSuccess);
         ASSERT_TRUE(fields(cached->cut) == fields(fresh.cut));
         ASSERT_EQ(cached->schedule->bytes, fresh.schedule->bytes);
-        const auto *a = reinterpret_cast<const char *>(cached->schedule);
-        ASSERT_TRUE(std::equal(a, a + fresh.schedule->bytes,
-                               reinterpret_cast<const char *>(fresh.schedule)));
+        ASSERT_TRUE(contents(cached->schedule) == contents(fresh.schedule));
     }
 }
 
@@ -276,10 +378,11 @@ std::vector<uint64_t> sizes_around_boundaries(const rlx_geometry &g, uint32_t sl
 
 std::vector<rlx_geometry> geometries(int n)
 {
-    std::vector<rlx_geometry> all = {rlx_geometry_host(n, 1), rlx_geometry_host(n, host_budget)};
+    std::vector<rlx_geometry> all = {host_geometry(even(1, n), 1),
+                                     host_geometry(even(1, n), host_budget)};
     for (const size_t budget : {size_t{1}, RLX_MIB, 5 * RLX_MIB, device_budget, 1024 * RLX_MIB})
         for (const int channels : {1, 3, 16, 64})
-            all.push_back(rlx_geometry_device(n, budget, channels));
+            all.push_back(device_geometry(even(1, n), budget, channels));
     return all;
 }
 
@@ -297,11 +400,11 @@ void check_walk(rlx_call_kind kind, const rlx_schedule *s, const rlx_geometry &g
     }
 }
 
-std::unique_ptr<rlx_schedule, decltype(&free)> schedule_of(const rlx_algorithm &a,
-                                                           rlx_call_kind kind, int n)
+Schedule schedule_of(const rlx_algorithm &a, rlx_call_kind kind, int n)
 {
     rlx_schedule *s = nullptr;
-    EXPECT_EQ(rlx_algorithm_build(&a, rlx_calls[kind].collective, {0, n, 0}, &s), rlxSuccess);
+    EXPECT_EQ(rlx_algorithm_build(&a, rlx_calls[kind].collective, {0, n, 0, even(1, n)}, &s),
+              rlxSuccess);
     return {s, free};
 }
 
@@ -367,16 +470,16 @@ TEST(Geometry, FitsItsBudget)
 {
     for (int n = 2; n <= 8; n++) {
         for (size_t budget = RLX_MIB / 4; budget <= 1024 * RLX_MIB; budget += budget / 7) {
-            ASSERT_LE(footprint(rlx_geometry_host(n, budget), n), budget) << n << " ranks";
+            ASSERT_LE(footprint(host_geometry(even(1, n), budget), n), budget) << n << " ranks";
             for (const int channels : {1, 3, 16, 64}) {
                 // Below what the smallest slots take, the budget is exceeded by design.
-                const uint64_t least = footprint(rlx_geometry_device(n, 1, channels), n);
-                ASSERT_LE(footprint(rlx_geometry_device(n, budget, channels), n),
+                const uint64_t least = footprint(device_geometry(even(1, n), 1, channels), n);
+                ASSERT_LE(footprint(device_geometry(even(1, n), budget, channels), n),
                           std::max<uint64_t>(budget, least))
                     << n << " ranks, " << channels << " channels";
             }
         }
-        EXPECT_LE(footprint(rlx_geometry_device(n, device_budget, 64), n), device_budget);
+        EXPECT_LE(footprint(device_geometry(even(1, n), device_budget, 64), n), device_budget);
     }
 }
 
