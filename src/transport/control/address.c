@@ -1,6 +1,7 @@
 #include "transport/control/address.h"
 
 #include "base/error.h"
+#include "base/log.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -73,15 +74,48 @@ static bool is_usable(const struct ifaddrs *i, int family)
            !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)i->ifa_addr)->sin6_addr);
 }
 
+static bool is_first_of_interface(const struct ifaddrs *all, const struct ifaddrs *one, int family)
+{
+    while (!is_usable(all, family) || strcmp(all->ifa_name, one->ifa_name) != 0)
+        all = all->ifa_next;
+    return all == one;
+}
+
+/* There may be more than fit, so every interface's first addresses come before any one's second. */
 static int collect(const struct ifaddrs *all, const char *list, rlx_address *address)
 {
-    static const int families[] = {AF_INET, AF_INET6};
     int count = 0;
-    for (size_t f = 0; f < RLX_COUNT_OF(families); f++)
-        for (const struct ifaddrs *i = all; i && count < RLX_MAX_ENDPOINTS; i = i->ifa_next)
-            if (is_usable(i, families[f]) && is_selected(i->ifa_name, list))
+    for (int pass = 0; pass < 4; pass++) {
+        const int family = pass % 2 ? AF_INET6 : AF_INET;
+        for (const struct ifaddrs *i = all; i; i = i->ifa_next) {
+            if (!is_usable(i, family) || !is_selected(i->ifa_name, list) ||
+                is_first_of_interface(all, i, family) != (pass < 2))
+                continue;
+            if (count < RLX_MAX_ENDPOINTS)
                 address->endpoints[count++] = rlx_endpoint_from_sockaddr(i->ifa_addr);
+            else
+                RLX_INFO("an address of %s is not offered, as %d come before it: choose interfaces "
+                         "with RLX_SOCKET_IFNAME",
+                         i->ifa_name, count);
+        }
+    }
     return count;
+}
+
+static rlxResult_t refuse_interfaces(const struct ifaddrs *all, const char *list)
+{
+    char names[160] = "";
+    size_t used = 0;
+    for (const struct ifaddrs *i = all; i && used < sizeof names; i = i->ifa_next) {
+        const int family = is_usable(i, AF_INET) ? AF_INET : AF_INET6;
+        if (is_usable(i, family) && is_first_of_interface(all, i, family))
+            used += snprintf(names + used, sizeof names - used, "%s%s (IPv%d)", used ? ", " : "",
+                             i->ifa_name, family == AF_INET ? 4 : 6);
+    }
+    return RLX_REFUSE_AS(rlxErrorNetwork,
+                         "RLX_SOCKET_IFNAME is \"%.64s\", which matches no interface that is up "
+                         "and has an address: unset it%s%s",
+                         list, used ? ", or choose from " : "", names);
 }
 
 rlxResult_t rlx_address_choose(const rlx_settings *settings, rlx_address *address)
@@ -96,12 +130,9 @@ rlxResult_t rlx_address_choose(const rlx_settings *settings, rlx_address *addres
     const int count = collect(all, *list ? list : "^lo,docker,virbr", address);
     if (!count && !*list)
         collect(all, "=lo", address);
+    const rlxResult_t result = !count && *list ? refuse_interfaces(all, list) : rlxSuccess;
     freeifaddrs(all);
-    if (!count && *list)
-        return RLX_REFUSE("RLX_SOCKET_IFNAME is \"%.64s\", which matches no interface that is up "
-                          "and has an address",
-                          list);
-    return rlxSuccess;
+    return result;
 }
 
 rlxResult_t rlx_address_resolve(const char *host, int port, rlx_address *address)
@@ -122,6 +153,41 @@ rlxResult_t rlx_address_resolve(const char *host, int port, rlx_address *address
     }
     freeaddrinfo(found);
     return rlxSuccess;
+}
+
+int rlx_address_count(const rlx_address *address)
+{
+    int count = 0;
+    while (count < RLX_MAX_ENDPOINTS && (address->endpoints[count].family == AF_INET ||
+                                         address->endpoints[count].family == AF_INET6))
+        count++;
+    return count;
+}
+
+void rlx_address_prefer(rlx_address *address, int fd, bool far_end)
+{
+    rlx_sockaddr at = {.bytes = sizeof at.storage};
+    struct sockaddr *name = (struct sockaddr *)&at.storage;
+    if ((far_end ? getpeername(fd, name, &at.bytes) : getsockname(fd, name, &at.bytes)) != 0)
+        return;
+    const rlx_endpoint used = rlx_endpoint_from_sockaddr(name);
+    for (int i = 0; i < rlx_address_count(address); i++) {
+        const rlx_endpoint endpoint = address->endpoints[i];
+        if (endpoint.family == used.family && !memcmp(endpoint.host, used.host, sizeof used.host)) {
+            address->endpoints[i] = address->endpoints[0];
+            address->endpoints[0] = endpoint;
+        }
+    }
+}
+
+rlx_address_name rlx_address_describe(const rlx_address *address)
+{
+    rlx_address_name name = {"no network address"};
+    size_t used = 0;
+    for (int i = 0; i < rlx_address_count(address) && used < sizeof name.text; i++)
+        used += snprintf(name.text + used, sizeof name.text - used, "%s%s", i ? " or " : "",
+                         rlx_endpoint_describe(&address->endpoints[i]).text);
+    return name;
 }
 
 rlx_sockaddr rlx_endpoint_to_sockaddr(const rlx_endpoint *endpoint)

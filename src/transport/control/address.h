@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <sys/socket.h>
 
-#define RLX_MAX_ENDPOINTS 4
+#define RLX_MAX_ENDPOINTS 8
 
 typedef struct {
     uint16_t family; /* 0 in an unused entry */
@@ -46,6 +46,17 @@ rlxResult_t rlx_random(void *out, size_t bytes);
 rlxResult_t rlx_address_choose(const rlx_settings *settings, rlx_address *address);
 
 rlxResult_t rlx_address_resolve(const char *host, int port, rlx_address *address);
+
+int rlx_address_count(const rlx_address *address);
+
+/* Moves the endpoint whose host is one end of the connection `fd` to the front, if there is one. */
+void rlx_address_prefer(rlx_address *address, int fd, bool far_end);
+
+/* All its endpoints, for a message. */
+typedef struct {
+    char text[200];
+} rlx_address_name;
+rlx_address_name rlx_address_describe(const rlx_address *address);
 
 rlx_sockaddr rlx_endpoint_to_sockaddr(const rlx_endpoint *endpoint);
 rlx_endpoint rlx_endpoint_from_sockaddr(const struct sockaddr *address);

@@ -12,6 +12,7 @@
 typedef struct {
     int rank, nranks;
     double timeout;
+    const _Atomic uint64_t *stop; /* or NULL; once it is not 0, waits end with rlxAborted */
     bool open;
     int parent; /* a socket; -1 on rank 0 */
     int nchildren;

@@ -5,32 +5,38 @@
 #include "transport/control/socket.h"
 
 #include <errno.h>
-#include <poll.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 
 #define DOORS (1 + RLX_MAX_ENDPOINTS)
 
-/* Connections whose greeting is incomplete. A new one displaces the oldest. */
+/* Connections that have not been handed over. Further ones wait in the kernel's backlog, unless
+ * they can displace one that has proved nothing, or has stalled for this long. */
 #define CALLERS 64
+#define STALL_SECONDS 5
 
 typedef struct {
-    rlx_greeting greeting;
+    int fd;
+    bool local, opened, whole;
+    double arrival;
+    uint64_t challenge;
     size_t received;
-    uint64_t arrival;
+    rlx_letter *letter;
 } caller;
 
 struct rlx_listener {
     rlx_secret secret;
-    uint64_t arrivals;
-    struct pollfd fds[DOORS + CALLERS];
+    int epoll; /* an event's number is a door, or DOORS plus a caller */
+    int doors[DOORS];
     caller callers[CALLERS];
 };
 
 static int open_door(rlx_sockaddr *at, int *fd)
 {
     const int on = 1;
-    *fd = socket(at->storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    *fd = rlx_socket_open(at->storage.ss_family);
     if (*fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
         bind(*fd, (struct sockaddr *)&at->storage, at->bytes) == 0 && listen(*fd, SOMAXCONN) == 0 &&
         getsockname(*fd, (struct sockaddr *)&at->storage, &at->bytes) == 0)
@@ -45,7 +51,7 @@ static rlxResult_t open_doors(rlx_listener *l, rlx_address *address)
     if (address->node) {
         RLX_TRY(rlx_random(&address->name, sizeof address->name));
         rlx_sockaddr local = rlx_local_sockaddr(address->name);
-        const int errnum = open_door(&local, &l->fds[0].fd);
+        const int errnum = open_door(&local, &l->doors[0]);
         if (errnum)
             return RLX_FAIL_ERRNO(errnum, "cannot listen on a local socket");
     }
@@ -56,11 +62,11 @@ static rlxResult_t open_doors(rlx_listener *l, rlx_address *address)
     memset(address->endpoints, 0, sizeof address->endpoints);
     for (int i = 0; i < RLX_MAX_ENDPOINTS && wanted.endpoints[i].family; i++) {
         rlx_sockaddr at = rlx_endpoint_to_sockaddr(&wanted.endpoints[i]);
-        errnum = open_door(&at, &l->fds[1 + i].fd);
+        errnum = open_door(&at, &l->doors[1 + i]);
         if (!errnum)
             address->endpoints[opened++] =
                 rlx_endpoint_from_sockaddr((struct sockaddr *)&at.storage);
-        else if (errnum == EADDRINUSE)
+        else if (errnum == EADDRINUSE || errnum == EMFILE)
             return RLX_FAIL_ERRNO(errnum, "cannot listen on %s",
                                   rlx_endpoint_describe(&wanted.endpoints[i]).text);
     }
@@ -70,17 +76,35 @@ static rlxResult_t open_doors(rlx_listener *l, rlx_address *address)
     return rlxSuccess;
 }
 
+static bool watch(const rlx_listener *l, int fd, int number)
+{
+    struct epoll_event event = {.events = EPOLLIN, .data.u32 = number};
+    return epoll_ctl(l->epoll, EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
+static rlxResult_t watch_doors(rlx_listener *l)
+{
+    bool watched = (l->epoll = rlx_socket_open_epoll()) >= 0;
+    for (int i = 0; watched && i < DOORS; i++)
+        watched = l->doors[i] < 0 || watch(l, l->doors[i], i);
+    return watched ? rlxSuccess : RLX_FAIL_ERRNO(errno, "cannot wait for connections");
+}
+
 rlxResult_t rlx_listener_open(rlx_address *address, const rlx_secret *secret,
                               rlx_listener **listener)
 {
-    rlx_listener *l = calloc(1, sizeof *l);
+    rlx_listener *l = malloc(sizeof *l);
     if (!l)
         return RLX_NO_MEMORY("a listener");
-    l->secret = *secret;
-    for (size_t i = 0; i < RLX_COUNT_OF(l->fds); i++)
-        l->fds[i] = (struct pollfd){.fd = -1, .events = POLLIN};
+    *l = (rlx_listener){.secret = *secret, .epoll = -1};
+    for (int i = 0; i < DOORS; i++)
+        l->doors[i] = -1;
+    for (int i = 0; i < CALLERS; i++)
+        l->callers[i].fd = -1;
 
-    const rlxResult_t result = open_doors(l, address);
+    rlxResult_t result = open_doors(l, address);
+    if (result == rlxSuccess)
+        result = watch_doors(l);
     if (result != rlxSuccess) {
         rlx_listener_close(l);
         return result;
@@ -89,103 +113,178 @@ rlxResult_t rlx_listener_open(rlx_address *address, const rlx_secret *secret,
     return rlxSuccess;
 }
 
+static void drop(const rlx_listener *l, caller *c)
+{
+    if (c->fd >= 0)
+        epoll_ctl(l->epoll, EPOLL_CTL_DEL, c->fd, NULL);
+    rlx_socket_close(&c->fd);
+    free(c->letter);
+    *c = (caller){.fd = -1};
+}
+
 void rlx_listener_close(rlx_listener *listener)
 {
-    for (size_t i = 0; listener && i < RLX_COUNT_OF(listener->fds); i++) {
-        /* A forked child may hold the socket too, and would keep callers waiting on it. */
-        if (listener->fds[i].fd >= 0)
-            shutdown(listener->fds[i].fd, SHUT_RDWR);
-        rlx_socket_close(&listener->fds[i].fd);
+    if (!listener)
+        return;
+    for (int i = 0; i < DOORS; i++) {
+        /* A child that is being forked holds the socket too, and would keep the port taken. */
+        if (listener->doors[i] >= 0)
+            shutdown(listener->doors[i], SHUT_RDWR);
+        rlx_socket_close(&listener->doors[i]);
     }
+    for (int i = 0; i < CALLERS; i++)
+        drop(listener, &listener->callers[i]);
+    rlx_socket_close(&listener->epoll);
     free(listener);
 }
 
+int rlx_listener_fd(const rlx_listener *listener) { return listener->epoll; }
+
+static int hear_opening(const rlx_listener *l, caller *c)
+{
+    const rlx_token *opening = &c->letter->opening;
+    const int errnum = rlx_socket_read(c->fd, c->letter, sizeof *opening, &c->received);
+    if (errnum)
+        return errnum;
+    if (opening->proof != rlx_prove_opening(&l->secret, opening->number))
+        return EACCES;
+    c->opened = true;
+    if (c->local)
+        return 0;
+    if (rlx_random(&c->challenge, sizeof c->challenge) != rlxSuccess)
+        return EIO;
+    const rlx_token answer = {c->challenge,
+                              rlx_prove_challenge(&l->secret, opening->number, c->challenge)};
+    return rlx_socket_send(c->fd, &answer, sizeof answer, 0);
+}
+
+static void hear(const rlx_listener *l, caller *c)
+{
+    if (c->fd < 0 || c->whole)
+        return;
+    int errnum = c->opened ? 0 : hear_opening(l, c);
+    if (!errnum)
+        errnum = rlx_socket_read(c->fd, c->letter, sizeof *c->letter, &c->received);
+    if (errnum == EAGAIN)
+        return;
+    if (!errnum && c->letter->body.proof == rlx_prove_letter(&l->secret, c->letter, c->challenge)) {
+        c->whole = true;
+        epoll_ctl(l->epoll, EPOLL_CTL_DEL, c->fd, NULL);
+        return;
+    }
+    if (c->received)
+        RLX_TRACE("dropped a connection that did not prove the job's secret");
+    drop(l, c);
+}
+
+static caller *find_place(rlx_listener *l)
+{
+    const double stalled = rlx_now() - STALL_SECONDS;
+    caller *oldest = NULL;
+    for (caller *c = l->callers; c < l->callers + CALLERS; c++) {
+        if (c->fd < 0)
+            return c;
+        if (!c->whole && (!c->opened || c->arrival < stalled) &&
+            (!oldest || c->arrival < oldest->arrival))
+            oldest = c;
+    }
+    if (!oldest)
+        return NULL;
+    /* A local caller waits for no answer. After this, either its letter is here or it redials. */
+    if (oldest->local) {
+        shutdown(oldest->fd, SHUT_RD);
+        hear(l, oldest);
+    }
+    if (oldest->whole)
+        return NULL;
+    drop(l, oldest);
+    return oldest;
+}
+
+/* Returns EBUSY if there is no place. */
 static int admit(rlx_listener *l, int door)
 {
-    int fd = accept4(l->fds[door].fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    caller *c = find_place(l);
+    if (!c)
+        return EBUSY;
+    const int fd = rlx_socket_accept(l->doors[door]);
     if (fd < 0)
         return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? errno : 0;
-    if (!rlx_socket_adopt(fd, door == 0 ? AF_UNIX : AF_INET)) {
-        rlx_socket_close(&fd);
-        return 0;
-    }
 
-    int oldest = 0; /* a free place has arrival 0 */
-    for (int i = 1; i < CALLERS; i++)
-        if (l->callers[i].arrival < l->callers[oldest].arrival)
-            oldest = i;
-    rlx_socket_close(&l->fds[DOORS + oldest].fd);
-    l->fds[DOORS + oldest].fd = fd;
-    l->callers[oldest] = (caller){.arrival = ++l->arrivals};
+    *c = (caller){fd, door == 0, .arrival = rlx_now(), .letter = malloc(sizeof *c->letter)};
+    if (c->letter && rlx_socket_adopt(fd, c->local ? AF_UNIX : AF_INET) &&
+        watch(l, fd, DOORS + (int)(c - l->callers)))
+        hear(l, c);
+    else
+        drop(l, c);
     return 0;
 }
 
-/* Takes the same time wherever they differ. */
-static bool same_secret(const rlx_secret *a, const rlx_secret *b)
+/* Waits once, and does what can be done. `busy` says whether there was anything. */
+static int serve(rlx_listener *l, double deadline, bool *busy)
 {
-    unsigned difference = 0;
-    for (size_t i = 0; i < sizeof a->bytes; i++)
-        difference |= a->bytes[i] ^ b->bytes[i];
-    return difference == 0;
+    struct epoll_event events[DOORS + CALLERS];
+    const int count =
+        epoll_wait(l->epoll, events, RLX_COUNT_OF(events), rlx_milliseconds_until(deadline));
+    int errnum = count < 0 && errno != EINTR ? errno : 0;
+    for (int i = 0; i < count; i++)
+        if (events[i].data.u32 >= DOORS)
+            hear(l, &l->callers[events[i].data.u32 - DOORS]);
+    for (int i = 0; i < count && !errnum; i++)
+        if (events[i].data.u32 < DOORS)
+            errnum = admit(l, (int)events[i].data.u32);
+    *busy = count > 0;
+    return errnum;
 }
 
-/* Reads what caller `i` has sent; true once that is a whole greeting with the secret. */
-static bool hear(rlx_listener *l, int i)
+static bool hand_over(rlx_listener *l, rlx_greeting *greeting, int *fd)
 {
-    caller *c = &l->callers[i];
-    int *fd = &l->fds[DOORS + i].fd;
-    const ssize_t got =
-        recv(*fd, (char *)&c->greeting + c->received, sizeof c->greeting - c->received, 0);
-    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+    caller *first = NULL;
+    for (caller *c = l->callers; c < l->callers + CALLERS; c++)
+        if (c->whole && (!first || c->arrival < first->arrival))
+            first = c;
+    if (!first)
         return false;
-
-    c->received += got > 0 ? got : 0;
-    if (got <= 0 ||
-        (c->received >= sizeof l->secret && !same_secret(&c->greeting.secret, &l->secret))) {
-        RLX_TRACE("dropped a connection that did not show the job's secret");
-        rlx_socket_close(fd);
-        c->arrival = 0;
-        return false;
-    }
-    return c->received == sizeof c->greeting;
+    *greeting = first->letter->body.greeting;
+    greeting->secret = l->secret;
+    rlx_error_bound(&greeting->error, RLX_MAX_RANKS);
+    *fd = first->fd;
+    first->fd = -1;
+    drop(l, first);
+    return true;
 }
 
 int rlx_listener_accept(rlx_listener *listener, double deadline, rlx_greeting *greeting, int *fd)
 {
-    struct pollfd *fds = listener->fds;
-    do {
-        /* poll() refuses more entries than the process may have descriptors. */
-        size_t used = RLX_COUNT_OF(listener->fds);
-        while (used > DOORS && fds[used - 1].fd < 0)
-            used--;
-        const int ready = poll(fds, used, rlx_milliseconds_until(deadline));
-        if (ready < 0 && errno != EINTR)
-            return errno;
-
-        for (int i = 0; ready > 0 && DOORS + i < (int)used; i++) {
-            if (!fds[DOORS + i].revents || !hear(listener, i))
-                continue;
-            *greeting = listener->callers[i].greeting;
-            greeting->error.message[RLX_MESSAGE_BYTES - 1] = '\0';
-            *fd = fds[DOORS + i].fd;
-            fds[DOORS + i].fd = -1;
-            listener->callers[i].arrival = 0;
+    /* Past the deadline it goes on through what has come already, but not through a flood. */
+    for (int late = 0; !hand_over(listener, greeting, fd); late += rlx_now() >= deadline) {
+        bool busy;
+        if (late > CALLERS)
+            return ETIMEDOUT;
+        const int errnum = serve(listener, deadline, &busy);
+        if (errnum && hand_over(listener, greeting, fd))
             return 0;
-        }
-        for (int door = 0; ready > 0 && door < DOORS; door++) {
-            const int errnum = fds[door].revents ? admit(listener, door) : 0;
-            if (errnum)
-                return errnum;
-        }
-    } while (rlx_now() < deadline);
-    return ETIMEDOUT;
+        if (errnum && errnum != EBUSY)
+            return errnum;
+        if (errnum)
+            rlx_sleep(1e-3);
+        if ((errnum || !busy) && rlx_now() >= deadline)
+            return ETIMEDOUT;
+    }
+    return 0;
 }
 
-int rlx_greet(const rlx_address *to, uint64_t node, const rlx_greeting *greeting, double deadline,
-              int *fd)
+int rlx_listener_greet(rlx_listener *own, const rlx_address *to, uint64_t node,
+                       const rlx_greeting *greeting, double deadline, int *fd)
 {
-    int errnum = rlx_socket_dial(to, node, deadline, fd);
-    if (!errnum && (errnum = rlx_socket_send(*fd, greeting, sizeof *greeting, deadline)))
-        rlx_socket_close(fd);
-    return errnum;
+    rlx_dial dial;
+    int errnum;
+    bool busy;
+    rlx_dial_start(&dial, to, node, greeting);
+    while ((errnum = rlx_dial_advance(&dial, own ? own->epoll : -1, deadline, fd)) == EINPROGRESS &&
+           rlx_now() < deadline)
+        if (own && serve(own, 0, &busy))
+            rlx_sleep(1e-3);
+    rlx_dial_cancel(&dial);
+    return errnum == EINPROGRESS ? ETIMEDOUT : errnum;
 }

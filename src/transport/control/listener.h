@@ -1,33 +1,9 @@
-/* Accepts connections, and lets through only those that open with a greeting that holds the secret.
- * Others are dropped, and one that stays silent delays nobody. */
+/* Accepts connections, and lets through only those that open with a greeting and prove the secret.
+ * Others are dropped, and one that stays silent delays nobody. One thread uses it at a time. */
 #ifndef RLX_TRANSPORT_CONTROL_LISTENER_H
 #define RLX_TRANSPORT_CONTROL_LISTENER_H
 
-#include "base/error.h"
-#include "transport/control/address.h"
-
-typedef struct {
-    uint8_t bytes[16];
-} rlx_secret;
-
-typedef enum {
-    RLX_GREET_HELLO,   /* rank to root: I am here, at `address` */
-    RLX_GREET_REFUSED, /* rank to root: my init call was refused, for `error` */
-    RLX_GREET_VERDICT, /* root to rank: `error`, or else all are here and your parent is at
-                          `address` */
-    RLX_GREET_CHILD    /* rank to its parent in the tree */
-} rlx_greeting_kind;
-
-typedef struct {
-    rlx_secret secret;
-    int32_t version;
-    uint32_t kind;
-    int32_t rank, nranks;
-    uint64_t process;
-    double timeout;
-    rlx_address address;
-    rlx_error error;
-} rlx_greeting;
+#include "transport/control/dial.h"
 
 typedef struct rlx_listener rlx_listener;
 
@@ -37,11 +13,17 @@ rlxResult_t rlx_listener_open(rlx_address *address, const rlx_secret *secret,
                               rlx_listener **listener);
 void rlx_listener_close(rlx_listener *listener);
 
-/* Waits for the next greeting; the caller owns `fd`. Returns 0 or an errno value. */
+/* Waits for the next greeting; the caller owns `fd`. Returns 0 or an errno value. With a deadline
+ * of 0 it does not block. */
 int rlx_listener_accept(rlx_listener *listener, double deadline, rlx_greeting *greeting, int *fd);
 
-/* Connects and sends a greeting; the caller owns `fd`. Returns 0 or an errno value. */
-int rlx_greet(const rlx_address *to, uint64_t node, const rlx_greeting *greeting, double deadline,
-              int *fd);
+/* For another poll loop: readable when there is something new. Accept until ETIMEDOUT before each
+ * poll, since greetings that have been read already do not show. */
+int rlx_listener_fd(const rlx_listener *listener);
+
+/* rlx_greet(), while callers of `own` (or NULL) are answered, so that two threads may call each
+ * other. Their greetings are kept for rlx_listener_accept(). */
+int rlx_listener_greet(rlx_listener *own, const rlx_address *to, uint64_t node,
+                       const rlx_greeting *greeting, double deadline, int *fd);
 
 #endif

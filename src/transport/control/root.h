@@ -20,6 +20,8 @@ rlxResult_t rlx_root_start(rlx_ticket *ticket, uint64_t node);
 rlxResult_t rlx_ticket_issue(const rlx_settings *settings, rlx_ticket *ticket);
 
 void rlx_ticket_encode(const rlx_ticket *ticket, rlxUniqueId *id);
+
+/* An ID from another version of rlx gives rlxMismatch, and a ticket to tell its root with. */
 rlxResult_t rlx_ticket_decode(const rlxUniqueId *id, rlx_ticket *ticket);
 
 /* In the ranks' binomial tree. A subtree is a run of ranks that starts at its top. */

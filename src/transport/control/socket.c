@@ -1,7 +1,7 @@
 #include "transport/control/socket.h"
 
 #include "base/clock.h"
-#include "base/log.h"
+#include "transport/control/fork_guard.h"
 
 #include <errno.h>
 #include <math.h>
@@ -10,20 +10,52 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <unistd.h>
-
-/* An address that drops packets must not use up the time of those after it. */
-#define SECONDS_PER_ENDPOINT 5
 
 int rlx_milliseconds_until(double deadline)
 {
     return (int)fmin(fmax(0, ceil(1e3 * (deadline - rlx_now()))), 60e3);
 }
 
+/* Ends what rlx_fork_guard_enter() began. */
+static int guard_new(int fd)
+{
+    if (fd >= 0 && !rlx_fork_guard_add(fd)) {
+        close(fd);
+        fd = -1;
+        errno = ENOMEM;
+    }
+    rlx_fork_guard_leave();
+    return fd;
+}
+
+int rlx_socket_open(int family)
+{
+    rlx_fork_guard_enter();
+    return guard_new(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+int rlx_socket_accept(int door)
+{
+    rlx_fork_guard_enter();
+    return guard_new(accept4(door, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+}
+
+int rlx_socket_open_epoll(void)
+{
+    rlx_fork_guard_enter();
+    return guard_new(epoll_create1(EPOLL_CLOEXEC));
+}
+
 void rlx_socket_close(int *fd)
 {
-    if (*fd >= 0)
-        close(*fd);
+    if (*fd < 0)
+        return;
+    rlx_fork_guard_enter();
+    rlx_fork_guard_remove(*fd);
+    close(*fd);
+    rlx_fork_guard_leave();
     *fd = -1;
 }
 
@@ -57,6 +89,11 @@ static int await(int fd, short events, double deadline)
 
 bool rlx_socket_adopt(int fd, int family)
 {
+    rlx_fork_guard_enter();
+    const bool guarded = rlx_fork_guard_add(fd);
+    rlx_fork_guard_leave();
+    if (!guarded)
+        return false;
     if (family != AF_UNIX) {
         const int on = 1;
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
@@ -67,63 +104,16 @@ bool rlx_socket_adopt(int fd, int family)
     return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0 && peer.uid == geteuid();
 }
 
-/* While nobody listens on a port of this machine, TCP may give that port to the caller, which then
- * talks to itself and keeps the listener from binding. */
-static bool met_itself(int fd, const rlx_sockaddr *to)
+int rlx_socket_read(int fd, void *data, size_t bytes, size_t *done)
 {
-    rlx_sockaddr own = {.bytes = sizeof own.storage};
-    if (getsockname(fd, (struct sockaddr *)&own.storage, &own.bytes) != 0 ||
-        own.bytes != to->bytes || memcmp(&own.storage, &to->storage, own.bytes) != 0)
-        return false;
-    const struct linger reset = {.l_onoff = 1}; /* or TIME_WAIT would hold the port */
-    setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
-    return true;
-}
-
-static int connect_to(int fd, const rlx_sockaddr *to, double deadline)
-{
-    int errnum;
-    /* A local listener with a full backlog says EAGAIN, and cannot be polled for room. */
-    while ((errnum = connect(fd, (const struct sockaddr *)&to->storage, to->bytes) ? errno : 0) ==
-           EAGAIN) {
-        if (rlx_now() >= deadline)
-            return ETIMEDOUT;
-        rlx_sleep(1e-3);
+    while (*done < bytes) {
+        const ssize_t got = recv(fd, (char *)data + *done, bytes - *done, MSG_DONTWAIT);
+        if (got > 0)
+            *done += got;
+        else if (got == 0 || errno != EINTR)
+            return got == 0 ? ECONNRESET : errno;
     }
-    if (errnum == EINPROGRESS && !(errnum = await(fd, POLLOUT, deadline))) {
-        socklen_t bytes = sizeof errnum;
-        getsockopt(fd, SOL_SOCKET, SO_ERROR, &errnum, &bytes);
-    }
-    if (!errnum && met_itself(fd, to))
-        return ECONNREFUSED;
-    if (!errnum && !rlx_socket_adopt(fd, to->storage.ss_family))
-        return EACCES;
-    return errnum;
-}
-
-static int dial(rlx_sockaddr to, double deadline, int *fd)
-{
-    *fd = socket(to.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    const int errnum = *fd < 0 ? errno : connect_to(*fd, &to, deadline);
-    if (errnum)
-        rlx_socket_close(fd);
-    return errnum;
-}
-
-int rlx_socket_dial(const rlx_address *address, uint64_t node, double deadline, int *fd)
-{
-    if (address->node == node)
-        return dial(rlx_local_sockaddr(address->name), deadline, fd);
-
-    int errnum = ENETUNREACH;
-    *fd = -1;
-    for (int i = 0; errnum && i < RLX_MAX_ENDPOINTS && address->endpoints[i].family; i++) {
-        const rlx_endpoint *endpoint = &address->endpoints[i];
-        errnum = dial(rlx_endpoint_to_sockaddr(endpoint),
-                      fmin(deadline, rlx_now() + SECONDS_PER_ENDPOINT), fd);
-        RLX_TRACE("connecting to %s: errno %d", rlx_endpoint_describe(endpoint).text, errnum);
-    }
-    return errnum;
+    return 0;
 }
 
 /* Moves all of `message`, which has one buffer. Its control data goes with the first bytes. */

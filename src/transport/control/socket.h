@@ -7,11 +7,20 @@
 
 #include "transport/control/address.h"
 
-/* Uses the local socket if `address` is on `node`; otherwise the first endpoint that answers. */
+/* These three return a descriptor, or -1 and set errno. Like every descriptor that is dialled or
+ * adopted, it is dead in a forked child, and must be closed with rlx_socket_close(). */
+int rlx_socket_open(int family);
+int rlx_socket_accept(int door); /* which must not block */
+int rlx_socket_open_epoll(void);
+
+/* Uses the local socket if `address` is on `node`; otherwise the first endpoint to connect. */
 int rlx_socket_dial(const rlx_address *address, uint64_t node, double deadline, int *fd);
 
 int rlx_socket_send(int fd, const void *data, size_t bytes, double deadline);
 int rlx_socket_receive(int fd, void *data, size_t bytes, double deadline);
+
+/* Never blocks: adds what has come to the `*done` bytes read so far. EAGAIN until all are there. */
+int rlx_socket_read(int fd, void *data, size_t bytes, size_t *done);
 
 /* Hand over a descriptor, on a local socket. */
 int rlx_socket_send_fd(int fd, int passed, double deadline);

@@ -1,0 +1,78 @@
+#include "transport/control/greeting.h"
+
+#include <string.h>
+
+enum { OPENING = 1, CHALLENGE, LETTER };
+
+static uint64_t rotate(uint64_t x, int bits) { return x << bits | x >> (64 - bits); }
+
+static void stir(uint64_t v[4], int rounds)
+{
+    for (int i = 0; i < rounds; i++) {
+        v[0] += v[1];
+        v[2] += v[3];
+        v[1] = rotate(v[1], 13) ^ v[0];
+        v[3] = rotate(v[3], 16) ^ v[2];
+        v[0] = rotate(v[0], 32) + v[3];
+        v[2] += v[1];
+        v[1] = rotate(v[1], 17) ^ v[2];
+        v[3] = rotate(v[3], 21) ^ v[0];
+        v[2] = rotate(v[2], 32);
+    }
+}
+
+uint64_t rlx_keyed_hash(const rlx_secret *secret, const void *data, size_t bytes)
+{
+    uint64_t key[2];
+    memcpy(key, secret, sizeof key);
+    uint64_t v[4] = {key[0] ^ 0x736f6d6570736575, key[1] ^ 0x646f72616e646f6d,
+                     key[0] ^ 0x6c7967656e657261, key[1] ^ 0x7465646279746573};
+    for (size_t at = 0; at <= bytes; at += 8) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)data + at, rlx_min(8, bytes - at));
+        if (bytes - at < 8)
+            word |= (uint64_t)bytes << 56;
+        v[3] ^= word;
+        stir(v, 2);
+        v[0] ^= word;
+    }
+    v[2] ^= 0xff;
+    stir(v, 4);
+    return v[0] ^ v[1] ^ v[2] ^ v[3];
+}
+
+uint64_t rlx_prove_opening(const rlx_secret *secret, uint64_t number)
+{
+    const uint64_t words[] = {OPENING, number};
+    return rlx_keyed_hash(secret, words, sizeof words);
+}
+
+uint64_t rlx_prove_challenge(const rlx_secret *secret, uint64_t number, uint64_t challenge)
+{
+    const uint64_t words[] = {CHALLENGE, number, challenge};
+    return rlx_keyed_hash(secret, words, sizeof words);
+}
+
+uint64_t rlx_prove_letter(const rlx_secret *secret, const rlx_letter *letter, uint64_t challenge)
+{
+    const size_t skipped = sizeof letter->body.proof;
+    const uint64_t words[] = {
+        LETTER, letter->opening.number, challenge,
+        rlx_keyed_hash(secret, letter->body.bytes + skipped, sizeof letter->body - skipped)};
+    return rlx_keyed_hash(secret, words, sizeof words);
+}
+
+void rlx_error_bound(rlx_error *error, int nranks)
+{
+    const uint32_t result = error->result;
+    error->message[RLX_MESSAGE_BYTES - 1] = '\0';
+    if (result == rlxInProgress || (result > rlxTimeout && result < rlxMismatch) ||
+        result > rlxUnsupported)
+        error->result = rlxInternalError;
+    if (error->cause.blamed > (uint32_t)nranks)
+        error->cause.blamed = 0;
+    if (error->cause.kind > rlxErrorFailedEarlier)
+        error->cause.kind = rlxErrorNone;
+    if (error->cause.origin > rlxOriginNetwork)
+        error->cause.origin = rlxOriginNone;
+}

@@ -1,0 +1,73 @@
+/* How a connection opens. The secret itself is never sent.
+ *
+ *   caller:   a random number, and a proof of the secret over it
+ *   listener: a random challenge, and a proof over both numbers
+ *   caller:   the greeting, and a proof over it and both numbers
+ *
+ * So a caller knows the right listener from a wrong one, and what either has sent is of no use on
+ * another connection. On a local socket the kernel vouches for the user, and the middle step is
+ * left out. These steps, the greeting's size and its first fields are the same in every version, so
+ * that two versions can tell each other apart. */
+#ifndef RLX_TRANSPORT_CONTROL_GREETING_H
+#define RLX_TRANSPORT_CONTROL_GREETING_H
+
+#include "base/error.h"
+#include "transport/control/address.h"
+
+typedef struct {
+    uint8_t bytes[16];
+} rlx_secret;
+
+typedef enum {
+    RLX_GREET_HELLO,   /* rank to root: I am here, at `address` */
+    RLX_GREET_REFUSED, /* rank to root: my init call was refused, for `error` */
+    RLX_GREET_VERDICT, /* root to rank: `error`, or else all are here and your parent is at
+                          `address` */
+    RLX_GREET_CHILD,   /* rank to its parent in the tree */
+    RLX_GREET_WAIT,    /* root to rank: others are still arriving */
+    RLX_GREET_TROUBLE, /* rank to root: the tree cannot be made, for `error` */
+    RLX_GREET_DONE,    /* rank 0 to root, and back: the tree is whole */
+    RLX_GREET_WATCH,   /* these two are between ranks, after the bootstrap */
+    RLX_GREET_NET
+} rlx_greeting_kind;
+
+typedef struct {
+    rlx_secret secret; /* the listener's; the proof takes its place on the wire */
+    int32_t version;
+    uint32_t kind;
+    int32_t rank, nranks;
+    uint64_t process;
+    double timeout;
+    rlx_error error;
+    int32_t creator; /* from the root: a rank in its process, or RLX_NO_RANK */
+    rlx_address address;
+    uint64_t payload[8]; /* means what `kind` says */
+} rlx_greeting;
+
+typedef struct {
+    uint64_t number, proof;
+} rlx_token;
+
+/* All that a caller sends. */
+typedef struct {
+    rlx_token opening;
+    union {
+        rlx_greeting greeting;
+        uint64_t proof;
+        uint8_t bytes[1024];
+    } body;
+} rlx_letter;
+
+_Static_assert(sizeof(rlx_greeting) <= 1024, "a letter's size is fixed");
+
+uint64_t rlx_prove_opening(const rlx_secret *secret, uint64_t number);
+uint64_t rlx_prove_challenge(const rlx_secret *secret, uint64_t number, uint64_t challenge);
+uint64_t rlx_prove_letter(const rlx_secret *secret, const rlx_letter *letter, uint64_t challenge);
+
+/* SipHash-2-4. */
+uint64_t rlx_keyed_hash(const rlx_secret *secret, const void *data, size_t bytes);
+
+/* Makes an error that came from another process safe to use, among `nranks` ranks. */
+void rlx_error_bound(rlx_error *error, int nranks);
+
+#endif
