@@ -3,11 +3,11 @@ add_library(rlx_core STATIC
   base/call.c base/error.c base/layout.c base/log.c base/settings.c base/thread.c base/types.c
 
   transport/bell.c transport/host_link.c transport/node.c transport/roster.c transport/segment.c
-  transport/writer.c
+  transport/messenger.c transport/network.c transport/parcel.c transport/writer.c
 
   host/alloc.c host/background.c host/blocks.c host/collectives.c host/comm.c host/engine.c
   host/executor.c host/group.c host/health.c host/heap.c host/info.c host/init.c host/launcher.c
-  host/memory.c host/operators.c host/request.c host/task.c host/work.c)
+  host/memory.c host/operators.c host/request.c host/task.c host/traffic.c host/work.c)
 foreach(folder algos transport/control transport/net host/fold host/watch)
   include(${folder}/Sources.cmake OPTIONAL)
 endforeach()
@@ -16,6 +16,7 @@ set(cuda_summary "none")
 if(RLX_HAVE_CUDA)
   target_sources(rlx_core PRIVATE
     device/driver.c device/encoder.c device/launch.c device/pool.c device/runner.c
+    transport/gateway.c transport/proxy.c
     transport/gpu_link.c transport/gpu_peers.c transport/gpu_region.c transport/pinned.c
     host/gpu/checks.c host/gpu/devices.c host/gpu/probe.c host/gpu/run.c host/gpu/side.c)
   target_include_directories(rlx_core SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})

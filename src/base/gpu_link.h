@@ -5,8 +5,12 @@
 #include "base/call.h"
 #include "base/link.h"
 
-/* Bounds a kernel's table of lanes. */
-#define RLX_MAX_GPU_RANKS 256
+#define RLX_MAX_GPU_RANKS 4096
+#define RLX_MAX_GPU_SEATS 256 /* on one node */
+
+/* Bounds a kernel's table of lanes: the peers that a group sends to, plus those it receives from.
+ */
+#define RLX_MAX_GPU_QUEUES 1024
 
 /* A slot is a header line, then the packets, then the bulk payload. The header and the packets are
  * 64-bit words with 32 bits of data below a 32-bit flag, since nothing wider is atomic. */
@@ -16,14 +20,28 @@ RLX_INLINE uint64_t rlx_gpu_slot_bulk(uint64_t slot, uint32_t packet_bytes)
     return rlx_gpu_slot_packets(slot) + 2 * packet_bytes;
 }
 
+/* Never 0, and never that of the slot's previous lap. */
+RLX_INLINE uint32_t rlx_gpu_header_flag(uint64_t number) { return (uint32_t)number | 1U << 31; }
+
+/* A link with another node has no slots, only a cell: one line of pinned memory. It starts with the
+ * header of the slice that the kernel has asked for, whose loan is an address in the inbox. Then
+ * come these counters, each the number of the slice after the last that it applies to. */
+enum { RLX_CELL_RETURNED = 64, RLX_CELL_WANTED = 72, RLX_CELL_FINISHED = 80 };
+
+/* The outbox stands in the table as the rank's main link to itself. A slot's first line has a
+ * header, whose loan is the slice's bytes below a count of links, and at this offset a word for
+ * each link. */
+#define RLX_OUTBOX_LINKS 64
+
 /* One end of a link, in that rank's device memory. The counters are there, not in a kernel's
  * arguments, so that a replayed graph goes on from where the last launch stopped. */
 typedef struct {
     uint64_t slots;  /* the first one's address, in the receiver's memory */
     uint64_t credit; /* its address, in the sender's memory */
     uint64_t next;
-    uint64_t returned;   /* sender: the credit when it last looked */
+    uint64_t returned;   /* sender: the credit when it last looked; of a cell: what was wanted */
     uint64_t lent_until; /* sender: the credit at which every loan is back */
+    uint64_t bytes, waited_ns; /* for the counters */
     uint32_t stride;
     uint32_t lends_from; /* sender: the lowest region that the receiver has mapped */
 } rlx_gpu_link;

@@ -48,6 +48,7 @@ RLX_INLINE uint64_t rlx_first_slot(int from, int to)
 {
     return ((uint64_t)1 << (from < to ? 31 : 32)) - 16;
 }
+#define RLX_FIRST_NET_SLOT (((uint64_t)1 << 32) - 16)
 #define RLX_FIRST_CALL 0xfffffff8u
 
 /* In place of bytes, a slot may carry a loan: a region in the top byte and the sender's own address

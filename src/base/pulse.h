@@ -18,14 +18,16 @@ typedef struct {
 
 /* The host's executor, or one of the GPU's channels. */
 typedef struct {
-    uint64_t moves; /* changes at least now and then while data moves */
-    uint64_t wait;  /* rlx_wait_word(), or 0 while it is busy or has no work */
+    uint64_t moves;  /* changes at least now and then while data moves */
+    uint64_t wait;   /* rlx_wait_word(), or 0 while it is busy or has no work */
+    uint64_t ticket; /* a GPU's: that of its last launch to end, for the proxy */
 } rlx_beat;
 
 /* One for each side of a rank. */
 typedef struct {
     /* The collectives that have begun. Number i is written to calls[i % RLX_HISTORY], and then this
-     * is released as i + 1. A reader drops the entries that may have been overwritten meanwhile. */
+     * is released as i + 1. A reader looks at this again afterwards, and trusts only the newer half
+     * of the entries, since a GPU's next one may overtake it. */
     uint64_t begun;
     rlx_past_call calls[RLX_HISTORY];
     rlx_beat beats[RLX_MAX_CHANNELS];
@@ -38,7 +40,8 @@ RLX_INLINE uint64_t rlx_history_hash(uint64_t before, rlx_signature next)
 
 typedef enum { RLX_WAIT_COLLECTIVE, RLX_WAIT_SEND, RLX_WAIT_RECV } rlx_wait_kind;
 
-/* `number` is the low half of the collective's index in the history, and 0 for a message. */
+/* `number` is the low half of the collective's index in the history. It is 0 for a message, and on
+ * a GPU's channels other than the first, which do not count calls. */
 RLX_INLINE uint64_t rlx_wait_word(rlx_wait_kind kind, uint32_t number, int peer)
 {
     return (uint64_t)number << 32 | (uint32_t)kind << 24 | (uint32_t)(peer + 1);

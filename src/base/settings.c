@@ -44,7 +44,8 @@ static const setting table[] = {
      .min = 0.05, .max = 1e9,
      .help = "Seconds within which a rank that has frozen or been cut off is reported as lost."},
     {"RLX_TRACE", "", AT(trace), .kind = TEXT,
-     .help = "Write a timeline of each process's calls to this file, for Perfetto."},
+     .help = "Write a timeline of each process's calls to this file, for Perfetto. Rank N's "
+             "process adds .N to the name, unless it has %r or %p."},
     {"RLX_REPRODUCIBLE", "0", AT(reproducible), FIELD(reproducible), .kind = FLAG, .shared = true,
      .max = 1,
      .help = "Reduce floats in rank order in a wider accumulator, and round once, so that a result "

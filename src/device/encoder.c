@@ -135,12 +135,20 @@ rlxResult_t rlx_encoder_end(rlx_encoder *e)
     for (unsigned queue = 1; queue < count_queues(e); queue++)
         if (e->heads[queue])
             e->heads[used++] = e->heads[queue];
+    if (used > RLX_MAX_GPU_QUEUES)
+        return RLX_FAIL(
+            rlxInvalidUsage,
+            "a group on a stream sends to and receives from %u peers, counting each direction, "
+            "and the limit is %d: split it, or use rlxAlltoAllv",
+            used, RLX_MAX_GPU_QUEUES);
     if (used)
         RLX_TRY(append(e, e->heads, used * sizeof *e->heads, &offset));
     header(e)->nqueues = used;
     header(e)->queues = offset;
     return rlxSuccess;
 }
+
+void rlx_encoder_set_ticket(rlx_encoder *e, uint64_t ticket) { header(e)->ticket = ticket; }
 
 void rlx_encoder_free(rlx_encoder *e)
 {

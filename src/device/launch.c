@@ -32,15 +32,14 @@ rlxResult_t rlx_launch_find_capture(const CUstream *streams, size_t nstreams, rl
 
 /* Programs go in the arguments while they fit, and otherwise in their rank's pool. */
 static rlxResult_t fill_arguments(rlx_kernel_args *args, rlx_runner *const *runners, size_t count,
-                                  CUgraph graph)
+                                  CUgraph graph, unsigned *blocks)
 {
     size_t word = count * sizeof(rlx_job) / sizeof(uint64_t);
-    unsigned blocks = 0;
     for (size_t i = 0; i < count; i++) {
         const rlx_encoder *e = &runners[i]->encoder;
         rlx_job job = {.bytes = e->words.count * sizeof(uint64_t),
                        .word = word,
-                       .end_block = blocks += e->channels};
+                       .end_block = *blocks += e->channels};
         if (word + e->words.count <= RLX_COUNT_OF(args->words)) {
             memcpy(&args->words[word], e->words.at, job.bytes);
             word += e->words.count;
@@ -98,14 +97,14 @@ rlxResult_t rlx_launch(rlx_runner *const *runners, size_t nrunners, const CUstre
     CUstream stream = streams[0];
     rlx_kernel_args args;
     void *parameters[] = {&args};
+    unsigned blocks = 0;
 
-    RLX_TRY(fill_arguments(&args, runners, nrunners, capture.graph));
+    RLX_TRY(fill_arguments(&args, runners, nrunners, capture.graph, &blocks));
     for (size_t i = 1; i < nstreams; i++)
         RLX_TRY(relay(lead->relay, streams[i], stream));
     for (size_t i = 0; i < nrunners; i++)
         RLX_TRY(follow_last_launch(runners[i], stream, capture));
 
-    const unsigned blocks = args.jobs[nrunners - 1].end_block;
     RLX_TRACE("rank %d launches %u blocks for %zu ranks", lead->me.rank, blocks, nrunners);
     RLX_TRY(RLX_CU(LaunchKernel, lead->kernel, blocks, 1, 1, lead->threads, 1, 1, 0, stream,
                    parameters, NULL));

@@ -10,9 +10,6 @@
 #include <string.h>
 #include <sys/mman.h>
 
-_Static_assert(RLX_RECEIPT_BYTES >= RLX_MAX_CHANNELS * sizeof(uint64_t),
-               "a receipt for each block");
-
 /* The driver runs a destroyed graph's destructors a little later, on a thread of its own. */
 #define GRAPH_GRACE_SECONDS 1
 
@@ -28,17 +25,17 @@ rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes)
 }
 
 /* Also a graph's destructor, so it calls nothing of CUDA's. */
-static void drop_lease(void *lease)
+void rlx_holders_drop(void *holders)
 {
-    if (atomic_fetch_sub(&((rlx_lease *)lease)->holders, 1) == 1)
-        free(lease);
+    if (holders && atomic_fetch_sub((atomic_int *)holders, 1) == 1)
+        free(holders);
 }
 
 void rlx_pool_close(rlx_pool *pool)
 {
     for (rlx_lease *lease = pool->leases, *next; lease; lease = next) {
         next = lease->next;
-        drop_lease(lease);
+        rlx_holders_drop(lease);
     }
     if (pool->device)
         rlx_cu.MemHostUnregister(pool->host);
@@ -67,7 +64,7 @@ static bool try_place(rlx_pool *pool, rlx_lease *lease, bool *launches_pending)
         rlx_lease *other = *link;
         if (has_ended(pool, other)) {
             *link = other->next;
-            drop_lease(other);
+            rlx_holders_drop(other);
         } else {
             *launches_pending |= other->receipts > 0;
             lease->offset = other->offset + other->bytes;
@@ -81,7 +78,7 @@ static bool try_place(rlx_pool *pool, rlx_lease *lease, bool *launches_pending)
     return true;
 }
 
-/* Kernels end by their own time limit, so the wait for them needs none. */
+/* A stuck kernel is stopped from outside, so the wait for them needs none. */
 static bool place(rlx_pool *pool, rlx_lease *lease)
 {
     double deadline = rlx_now() + GRAPH_GRACE_SECONDS;
@@ -98,12 +95,12 @@ static bool place(rlx_pool *pool, rlx_lease *lease)
     return true;
 }
 
-static rlxResult_t hand_to_graph(rlx_lease *lease, CUgraph graph)
+rlxResult_t rlx_holders_add_graph(atomic_int *holders, CUgraph graph)
 {
     CUuserObject object;
-    RLX_TRY(
-        RLX_CU(UserObjectCreate, &object, lease, drop_lease, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
-    atomic_fetch_add(&lease->holders, 1);
+    RLX_TRY(RLX_CU(UserObjectCreate, &object, (void *)holders, rlx_holders_drop, 1,
+                   CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    atomic_fetch_add(holders, 1);
     const rlxResult_t result =
         RLX_CU(GraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
     if (result != rlxSuccess)
@@ -130,5 +127,5 @@ rlxResult_t rlx_pool_place(rlx_pool *pool, const void *program, size_t bytes, un
     memset(pool->host + lease->offset, 0, RLX_RECEIPT_BYTES);
     memcpy(pool->host + lease->offset + RLX_RECEIPT_BYTES, program, bytes);
     *address = pool->device + lease->offset + RLX_RECEIPT_BYTES;
-    return graph ? hand_to_graph(lease, graph) : rlxSuccess;
+    return graph ? rlx_holders_add_graph(&lease->holders, graph) : rlxSuccess;
 }

@@ -7,6 +7,7 @@
 
 #include "algos/walk.h"
 #include "base/gpu_link.h"
+#include "base/pulse.h"
 
 #define RLX_KERNEL_NAME "rlx_collective"
 #define RLX_MAX_THREADS 512
@@ -16,17 +17,18 @@
 
 /* In device memory, one for each channel. Its incoming links follow it, then its outgoing ones. */
 typedef struct {
-    uint64_t calls;   /* collectives finished; only channel 0, which is in all of them, counts */
+    uint64_t calls; /* collectives finished; only channel 0, which is in all of them, counts */
+    uint64_t hash;  /* of those, as in the pulse */
+    uint64_t moves;
     uint64_t failed;  /* later launches leave at once */
     uint64_t reached; /* the last gate that this channel's block came to */
 } rlx_channel;
 
 /* What is the same in all of a rank's programs. */
 typedef struct {
-    uint64_t channels, scratch; /* addresses of the first channel's */
-    uint64_t stop, faults;      /* on the node's board */
-    uint64_t distances;         /* [region][rank]: add to that rank's address to get ours */
-    uint64_t timeout_ns;
+    uint64_t channels, scratch;   /* addresses of the first channel's */
+    uint64_t stop, faults, pulse; /* on the node's board */
+    uint64_t distances;           /* [region][rank]: add to that rank's address to get ours */
     uint32_t channel_stride, scratch_stride;
     uint16_t rank, nranks;
     uint16_t depth;
@@ -36,6 +38,7 @@ typedef struct {
 /* An offset of 0 means none. */
 typedef struct {
     rlx_gpu_rank me;
+    uint64_t ticket; /* for each block to show when it ends */
     uint32_t first_collective;
     uint16_t gated_blocks;    /* how many meet at a gate; 0 if no gate is needed */
     uint16_t may_borrow;      /* some item is large enough to be lent to this rank */
@@ -54,7 +57,7 @@ typedef struct {
 
 /* A program in pinned memory comes after a word for each channel, which that block sets when it has
  * finished with the program. */
-#define RLX_RECEIPT_BYTES (64 * sizeof(uint64_t))
+#define RLX_RECEIPT_BYTES (RLX_MAX_CHANNELS * sizeof(uint64_t))
 
 typedef struct {
     uint64_t pinned; /* the program's address, or 0 if it is in the arguments */

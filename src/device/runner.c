@@ -90,12 +90,21 @@ rlxResult_t rlx_runner_prepare(rlx_runner *runner, const rlx_gpu_rank *me,
     return RLX_CU(StreamSynchronize, runner->stream);
 }
 
+static CUdeviceptr links_address(const rlx_gpu_rank *me, unsigned channel)
+{
+    return me->channels + channel * me->channel_stride + sizeof(rlx_channel);
+}
+
 rlxResult_t rlx_runner_set_links(rlx_runner *runner, unsigned channel, const rlx_gpu_link *links)
 {
     const rlx_gpu_rank *me = &runner->me;
-    return rlx_runner_write(runner,
-                            me->channels + channel * me->channel_stride + sizeof(rlx_channel),
-                            links, link_table_bytes(me));
+    return rlx_runner_write(runner, links_address(me, channel), links, link_table_bytes(me));
+}
+
+rlxResult_t rlx_runner_get_links(rlx_runner *runner, unsigned channel, rlx_gpu_link *links)
+{
+    const rlx_gpu_rank *me = &runner->me;
+    return rlx_runner_read(runner, links, links_address(me, channel), link_table_bytes(me));
 }
 
 rlxResult_t rlx_runner_set_distances(rlx_runner *runner, unsigned region, const uint64_t *by_rank)

@@ -44,6 +44,7 @@ rlxResult_t rlx_runner_prepare(rlx_runner *runner, const rlx_gpu_rank *me,
 
 /* `links` has one channel's incoming links, then its outgoing ones. */
 rlxResult_t rlx_runner_set_links(rlx_runner *runner, unsigned channel, const rlx_gpu_link *links);
+rlxResult_t rlx_runner_get_links(rlx_runner *runner, unsigned channel, rlx_gpu_link *links);
 
 rlxResult_t rlx_runner_set_distances(rlx_runner *runner, unsigned region, const uint64_t *by_rank);
 

@@ -9,6 +9,7 @@
 #include <math.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* Looks before a waiting thread starts to yield: a few microseconds. More gains nothing, and is all
  * lost when the scheduler has put the peer on the same core. */
@@ -25,23 +26,30 @@ rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *he
     const rlx_topology topology = {roster->layout, roster->crowding, RLX_FABRIC_HOST,
                                    rlx_geometry_host(&roster->layout, settings)};
 
-    (void)b;
+    engine->bell_socket = -1;
     engine->driven = &rlx_node_own_seat(node)->driven;
     engine->bell = &rlx_node_own_seat(node)->bell;
     engine->health = health;
     engine->spins = roster->shares_cores ? 0 : SPINS;
-    engine->timeout = settings->timeout;
     rlx_background_init(&engine->background);
     rlx_planner_init(&engine->planner, &topology, settings, roster->rank);
-    RLX_TRY(rlx_executor_open(&engine->executor, node, &topology.geometry, settings->reproducible));
-    if (roster->rank == 0 && roster->nranks > 1)
+    RLX_TRY(rlx_executor_open(&engine->executor, b, node, &topology.geometry, settings));
+    if (roster->rank == 0 && roster->layout.most > 1)
         RLX_INFO("host links: shared memory, %u slots of %u bytes; %d ranks to a core",
                  topology.geometry.depth, topology.geometry.slot_bytes[RLX_LINK_MAIN],
                  roster->crowding);
 
+    const rlxNet_t *net = engine->executor.messenger.network.api;
+    if (net && roster->rank == 0)
+        RLX_INFO("host links to other nodes: %s, slices of %u bytes; %d nodes", net->name,
+                 topology.geometry.slot_bytes[RLX_LINK_MAIN], roster->layout.nodes);
+    if (net && net->arm)
+        RLX_TRY(rlx_bell_add_socket(engine->bell, &engine->bell_socket));
+
+    engine->waited = calloc(roster->nranks, sizeof *engine->waited);
     engine->queues = calloc(rlx_queue_count(roster->nranks), sizeof *engine->queues);
     engine->busy = calloc(rlx_queue_count(roster->nranks), sizeof(rlx_queue *));
-    return engine->queues && engine->busy ? rlxSuccess : RLX_NO_MEMORY("queues");
+    return engine->waited && engine->queues && engine->busy ? rlxSuccess : RLX_NO_MEMORY("queues");
 }
 
 void rlx_engine_close(rlx_engine *engine)
@@ -49,7 +57,12 @@ void rlx_engine_close(rlx_engine *engine)
     while (atomic_load(&engine->finishing))
         rlx_sleep(50e-6);
     rlx_background_stop(engine);
+    if (engine->health && atomic_load(&engine->health->node->board->stop))
+        rlx_messenger_shut(&engine->executor.messenger);
     rlx_executor_close(&engine->executor);
+    if (engine->health && engine->bell_socket >= 0)
+        close(engine->bell_socket);
+    free(engine->waited);
     rlx_planner_free(&engine->planner);
     free(engine->queues);
     free(engine->busy);
@@ -89,7 +102,6 @@ static void enqueue(rlx_engine *engine, rlx_task *task)
         set_busy(engine, count_busy(engine) + 1);
     }
     queue->tail = task;
-    engine->stalled_since = 0;
 }
 
 static void finish_head(rlx_queue *queue, rlxResult_t result)
@@ -111,6 +123,7 @@ static void wait_for_borrowers(const rlx_node *node)
 
 static void fail_queued_tasks(rlx_engine *engine)
 {
+    rlx_messenger_shut(&engine->executor.messenger);
     release(engine);
     wait_for_borrowers(engine->health->node);
     claim(engine);
@@ -126,7 +139,7 @@ static rlxResult_t advance_queues(rlx_engine *engine, bool *moved)
         rlx_queue *queue = engine->busy[i];
         while (queue->head) {
             RLX_TRY(rlx_executor_advance(&engine->executor, queue->head, moved));
-            if (queue->head->unfinished_lanes)
+            if (!rlx_task_is_done(queue->head))
                 break;
             finish_head(queue, rlxSuccess);
             *moved = true;
@@ -148,34 +161,57 @@ static uint64_t wait_word(const rlx_task *task)
     return rlx_wait_word(RLX_WAIT_COLLECTIVE, task->number - RLX_FIRST_CALL, task->awaited);
 }
 
+static void note_move(rlx_engine *engine)
+{
+    rlx_beat *own = engine->executor.pulse->beats;
+    __atomic_store_n(&own->moves, own->moves + 1, __ATOMIC_RELAXED);
+}
+
 static void beat(rlx_engine *engine, bool moved)
 {
     rlx_beat *own = engine->executor.pulse->beats;
+    const double before = engine->looked_at;
     uint64_t wait = 0;
-    if (moved)
-        __atomic_store_n(&own->moves, own->moves + 1, __ATOMIC_RELAXED);
-    else if (count_busy(engine))
+
+    engine->looked_at = 0;
+    if (moved) {
+        note_move(engine);
+    } else if (count_busy(engine)) {
         wait = wait_word(engine->queues[0].head ? engine->queues[0].head : engine->busy[0]->head);
+        engine->looked_at = rlx_now();
+    }
+    if (own->wait && before != 0)
+        engine->waited[rlx_wait_peer(own->wait)] += (wait ? engine->looked_at : rlx_now()) - before;
     __atomic_store_n(&own->wait, wait, __ATOMIC_RELAXED);
 }
 
-static rlxResult_t watch_the_time(rlx_engine *engine, bool moved)
+static rlxResult_t drive_network(rlx_engine *engine, bool *moved)
 {
-    beat(engine, moved);
-    if (moved || !count_busy(engine)) {
-        engine->stalled_since = 0;
-        return rlxSuccess;
-    }
-    const double now = rlx_now();
-    if (engine->stalled_since == 0)
-        engine->stalled_since = now;
-    if (now - engine->stalled_since < engine->timeout)
-        return rlxSuccess;
-    const rlx_task *stuck = engine->queues[0].head ? engine->queues[0].head : engine->busy[0]->head;
-    return rlx_executor_report_timeout(&engine->executor, stuck, engine->timeout);
+    rlx_messenger *messenger = &engine->executor.messenger;
+    return rlx_messenger_is_open(messenger) ? rlx_messenger_progress(messenger, moved) : rlxSuccess;
 }
 
-void rlx_engine_tend(rlx_engine *engine) { (void)engine; }
+/* While there are tasks, some thread is on its way to drive them and the network with them. */
+void rlx_engine_tend(rlx_engine *engine)
+{
+    rlx_messenger *messenger = &engine->executor.messenger;
+    if (!messenger->roster || !try_claim(engine))
+        return;
+    if (!count_busy(engine) && rlx_messenger_is_open(messenger) &&
+        !atomic_load(&engine->health->node->board->stop))
+        rlx_health_fail(engine->health, rlx_messenger_catch_up(messenger));
+    release(engine);
+}
+
+void rlx_engine_read_traffic(rlx_engine *engine, rlx_traffic *by_rank)
+{
+    claim(engine);
+    for (int rank = 0; rank < engine->executor.nranks; rank++)
+        by_rank[rank].seconds_waited = engine->waited[rank];
+    rlx_host_links_add_traffic(&engine->executor.links, engine->health->node, by_rank);
+    rlx_messenger_add_traffic(&engine->executor.messenger, by_rank);
+    release(engine);
+}
 
 rlx_poll rlx_engine_poll(rlx_engine *engine)
 {
@@ -186,12 +222,13 @@ rlx_poll rlx_engine_poll(rlx_engine *engine)
     rlxResult_t result = count_busy(engine) ? rlx_health_check(engine->health) : rlxSuccess;
     if (result == rlxSuccess)
         result = advance_queues(engine, &moved);
-    if (result == rlxSuccess)
-        result = watch_the_time(engine, moved);
+    if (result == rlxSuccess && count_busy(engine))
+        result = drive_network(engine, &moved);
     if (rlx_health_fail(engine->health, result) != rlxSuccess) {
         fail_queued_tasks(engine);
         moved = true;
     }
+    beat(engine, moved);
     release(engine);
     if (moved)
         rlx_bell_ring(engine->bell); /* another thread's work may be what finished */
@@ -221,19 +258,23 @@ static bool sprint(rlx_engine *engine, rlx_task *task)
 {
     for (unsigned idle = 0; rlx_health_check(engine->health) == rlxSuccess;) {
         bool moved = false;
-        const rlxResult_t result = rlx_executor_advance(&engine->executor, task, &moved);
+        rlxResult_t result = rlx_executor_advance(&engine->executor, task, &moved);
+        if (result == rlxSuccess && rlx_task_is_done(task))
+            return true;
+        if (result == rlxSuccess)
+            result = drive_network(engine, &moved);
         if (result != rlxSuccess) {
             rlx_health_fail(engine->health, result);
             break;
         }
-        if (!task->unfinished_lanes)
-            return true;
-        if (moved)
+        if (moved) {
+            note_move(engine);
             idle = 0;
-        else if (idle++ >= engine->spins)
+        } else if (idle++ >= engine->spins) {
             break;
-        else
+        } else {
             rlx_cpu_relax();
+        }
     }
     return false;
 }
@@ -255,11 +296,29 @@ rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task)
     return rlx_work_drive(&work, INFINITY);
 }
 
-rlx_waiter rlx_engine_waiter(const rlx_engine *engine, bool alone)
+static int arm_network(void *user)
 {
-    /* A kernel that stops the node rings no bell, and neither do another engine's peers. */
-    return (rlx_waiter){
-        .bell = engine->bell, .spins = engine->spins, .longest_nap = alone ? 50e-3 : 1e-3};
+    rlx_engine *engine = user;
+    const rlx_network *network = &engine->executor.messenger.network;
+    if (!try_claim(engine))
+        return -1;
+    const int fd = network->instance ? network->api->arm(network->instance) : -1;
+    release(engine);
+    return fd;
+}
+
+rlx_waiter rlx_engine_waiter(rlx_engine *engine, bool alone)
+{
+    /* A kernel that stops the node rings no bell, and neither do another engine's peers or a
+     * network that cannot be armed. */
+    const bool armed = engine->bell_socket >= 0;
+    const bool hears_all = alone && (armed || !engine->executor.messenger.roster);
+    return (rlx_waiter){.bell = engine->bell,
+                        .spins = engine->spins,
+                        .longest_nap = hears_all ? 50e-3 : 1e-3,
+                        .arm = armed ? arm_network : NULL,
+                        .user = engine,
+                        .socket = engine->bell_socket};
 }
 
 void rlx_engine_pause(rlx_waiter *waiter, rlx_poll outcome, double deadline)

@@ -26,7 +26,7 @@ typedef struct {
     rlx_bell *bell;
     rlx_health *health;
     unsigned spins;
-    double timeout;
+    int bell_socket;            /* with a network that can wake a sleeper; otherwise -1 */
     atomic_size_t open_handles; /* unfinished works with a handle that have tasks here */
     atomic_size_t finishing;    /* those in their callbacks, which closing waits for */
     atomic_size_t nbusy;        /* written by the driver alone */
@@ -36,7 +36,8 @@ typedef struct {
     rlx_executor executor;
     rlx_queue *queues;
     rlx_queue **busy; /* those with a task */
-    double stalled_since;
+    double looked_at; /* when it last found nothing to do; 0 after a move */
+    double *waited;   /* by rank */
     rlx_planner planner;
 } rlx_engine;
 
@@ -60,8 +61,10 @@ rlx_poll rlx_engine_poll(rlx_engine *engine);
  * Call it every so often, from any thread. */
 void rlx_engine_tend(rlx_engine *engine);
 
+void rlx_engine_read_traffic(rlx_engine *engine, rlx_traffic *by_rank);
+
 /* For a thread that waits on this engine's bell. With `alone`, it waits for nothing else. */
-rlx_waiter rlx_engine_waiter(const rlx_engine *engine, bool alone);
+rlx_waiter rlx_engine_waiter(rlx_engine *engine, bool alone);
 
 /* Does what suits the outcome of a poll: nothing, a yield, or the next stage of waiting. */
 void rlx_engine_pause(rlx_waiter *waiter, rlx_poll outcome, double deadline);

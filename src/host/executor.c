@@ -1,5 +1,6 @@
 #include "host/executor.h"
 
+#include "algos/cut.h"
 #include "host/fold/fold.h"
 
 #include <stdlib.h>
@@ -11,19 +12,27 @@ typedef struct {
     const rlx_end *src, *dst;
     rlx_slice slice;
     rlx_signature signature;
-    rlx_slot *outgoing[RLX_MAX_ENDS];
+    rlx_parcel *parcels[RLX_MAX_ENDS];         /* by destination, for other nodes */
+    rlx_net_link *net_links[2 * RLX_MAX_ENDS]; /* by end */
     rlx_fold fold;
     rlx_writer *writers[RLX_MAX_ENDS]; /* for each of the fold's destinations that is a slot */
 } move;
 
-rlxResult_t rlx_executor_open(rlx_executor *x, const rlx_node *node, const rlx_geometry *geometry,
-                              bool reproducible)
+rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node *node,
+                              const rlx_geometry *geometry, const rlx_settings *settings)
 {
     x->rank = node->roster->rank;
     x->nranks = node->roster->nranks;
-    x->reproducible = reproducible;
+    x->reproducible = settings->reproducible;
+    x->zero_copy = settings->zero_copy;
+    x->depth = geometry->depth;
     x->pulse = &rlx_node_own_seat(node)->pulses[rlxMemHost];
-    RLX_TRY(rlx_host_links_open(&x->links, node, geometry));
+    rlxResult_t result = rlx_host_links_open(&x->links, node, geometry);
+    if (node->roster->layout.nodes > 1)
+        result = rlx_bootstrap_agree(b, "sharing memory", result);
+    if (node->roster->layout.nodes > 1 && result == rlxSuccess)
+        result = rlx_messenger_open(&x->messenger, b, node->roster, settings, geometry);
+    RLX_TRY(result);
     x->scratch = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN] *
                                              rlx_geometry_batch(geometry) * RLX_MAX_WIDENING);
     x->staging = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN]);
@@ -32,6 +41,7 @@ rlxResult_t rlx_executor_open(rlx_executor *x, const rlx_node *node, const rlx_g
 
 void rlx_executor_close(rlx_executor *x)
 {
+    rlx_messenger_close(&x->messenger);
     rlx_host_links_close(&x->links);
     free(x->scratch);
     free(x->staging);
@@ -59,10 +69,25 @@ void rlx_executor_begin(rlx_executor *x, rlx_task *task)
     for (unsigned lane = 0; lane < task->schedule->nlanes; lane++)
         task->cursors[lane] = rlx_walk_start(task->schedule, lane);
     task->unfinished_lanes = (1U << task->schedule->nlanes) - 1;
+    task->unsent = 0;
+    task->awaited = x->rank;
     task->number = 0;
+    task->started = false;
+}
+
+/* When the task comes to the head of its queue. */
+RLX_INLINE void start(rlx_executor *x, rlx_task *task)
+{
+    task->started = true;
     if (!rlx_is_p2p(task->kind)) {
         task->number = (uint32_t)x->begun + RLX_FIRST_CALL;
         remember(x, sign(task, 0));
+    }
+    /* A scalar in memory may be the output of an earlier call, so it is read only now. */
+    if (task->op.scalar_bytes) {
+        uint64_t bits = 0;
+        memcpy(&bits, (const void *)task->op.scalar, task->op.scalar_bytes);
+        task->op.scalar = bits;
     }
 }
 
@@ -75,8 +100,52 @@ RLX_INLINE char *local_address(const rlx_executor *x, const rlx_task *task, rlx_
                              : x->scratch + slice->scratch_at;
 }
 
-/* Returns rlxInProgress if a slot has not come. */
-RLX_INLINE rlxResult_t find_sources(rlx_executor *x, rlx_task *task, move *m)
+RLX_INLINE rlxResult_t wait_for(rlx_task *task, rlx_end end)
+{
+    task->awaited = rlx_end_peer(end);
+    return rlxInProgress;
+}
+
+RLX_INLINE rlxResult_t check_signature(const rlx_executor *x, const move *m, rlx_end end,
+                                       rlx_signature theirs)
+{
+    if (theirs.bytes != m->signature.bytes || theirs.call != m->signature.call)
+        return rlx_report_mismatch(x->rank, m->signature, rlx_end_peer(end), theirs);
+    return rlxSuccess;
+}
+
+/* `i` counts the sources and then the destinations. */
+static rlxResult_t find_net_link(rlx_executor *x, move *m, unsigned i)
+{
+    m->net_links[i] = rlx_messenger_link(&x->messenger, rlx_end_peer(m->src[i]),
+                                         rlx_end_link(m->src[i]) % RLX_LINK_CLASSES);
+    return m->net_links[i] ? rlxSuccess : rlxSystemError;
+}
+
+static rlxResult_t find_parcel(rlx_executor *x, rlx_task *task, move *m, unsigned i)
+{
+    RLX_TRY(find_net_link(x, m, i));
+    const rlx_parcel *parcel = rlx_messenger_peek(&x->messenger, m->net_links[i]);
+    if (!parcel) {
+        /* What is only to be copied to the output can arrive there. */
+        if (!(m->step->flags & RLX_STEP_REDUCES) && m->dst[0] == RLX_OUTPUT && m->slice.bytes)
+            m->net_links[i]->landing = (rlxNetBuffer_t){
+                local_address(x, task, RLX_OUTPUT, &m->slice), .bytes = m->slice.bytes};
+        return wait_for(task, m->src[i]);
+    }
+    RLX_TRY(check_signature(x, m, m->src[i], parcel->envelope.signature));
+    if (parcel->buffer.bytes != m->slice.bytes)
+        return RLX_BLAME(rlxRemoteError, rlxErrorBadData, rlx_end_peer(m->src[i]),
+                         "rank %d got %zu bytes from rank %d where it expected %u", x->rank,
+                         parcel->buffer.bytes, rlx_end_peer(m->src[i]), m->slice.bytes);
+    m->fold.src[i] = parcel->buffer.data;
+    m->fold.scalar[i] = parcel->envelope.scalar;
+    return rlxSuccess;
+}
+
+/* `remote`, here and below, is the step's. A constant 0 leaves out the code for other nodes.
+ * Returns rlxInProgress if a slot has not come. */
+RLX_INLINE rlxResult_t find_sources(rlx_executor *x, rlx_task *task, move *m, unsigned remote)
 {
     for (unsigned i = 0; i < m->step->nsrc; i++) {
         const rlx_end end = m->src[i];
@@ -85,18 +154,18 @@ RLX_INLINE rlxResult_t find_sources(rlx_executor *x, rlx_task *task, move *m)
             m->fold.scalar[i] = task->op.scalar;
             continue;
         }
-        bool lent;
-        rlx_slot *slot = rlx_link_peek(&x->links, &x->links.in[rlx_end_link(end)], &lent);
-        if (!slot) {
-            task->awaited = rlx_end_peer(end);
-            return rlxInProgress;
+        if (remote >> i & 1) {
+            RLX_TRY(find_parcel(x, task, m, i));
+            continue;
         }
-        if (slot->signature.bytes != m->signature.bytes ||
-            slot->signature.call != m->signature.call)
-            return rlx_report_mismatch(x->rank, m->signature, rlx_end_peer(end), slot->signature);
-        m->fold.src[i] =
-            lent ? rlx_link_borrow(&x->links, &x->links.in[rlx_end_link(end)], slot->loan)
-                 : rlx_slot_payload(slot, m->slice.bytes);
+        bool lent;
+        const rlx_host_link *link = &x->links.in[rlx_end_link(end)];
+        rlx_slot *slot = rlx_link_peek(&x->links, link, &lent);
+        if (!slot)
+            return wait_for(task, end);
+        RLX_TRY(check_signature(x, m, end, slot->signature));
+        m->fold.src[i] = lent ? rlx_link_borrow(&x->links, link, slot->loan)
+                              : rlx_slot_payload(slot, m->slice.bytes);
         m->fold.scalar[i] = slot->scalar;
     }
     return rlxSuccess;
@@ -107,29 +176,67 @@ RLX_INLINE bool lends(const rlx_host_link *link, uint64_t loan)
     return rlx_loan_region(loan) >= link->lends_from;
 }
 
-/* Lists those that need the bytes. Returns false if a link is full. */
-RLX_INLINE bool find_destinations(rlx_executor *x, rlx_task *task, move *m, uint64_t loan)
+RLX_INLINE void add_destination(move *m, void *at, rlx_writer *writer)
+{
+    m->writers[m->fold.ndst] = writer;
+    m->fold.dst[m->fold.ndst++] = at;
+}
+
+/* Lists those on this node that need the bytes. Returns rlxInProgress if a link is full. */
+RLX_INLINE rlxResult_t find_destinations(rlx_executor *x, rlx_task *task, move *m, uint64_t loan,
+                                         unsigned remote)
 {
     m->fold.ndst = 0;
     for (unsigned i = 0; i < m->step->ndst; i++) {
         const rlx_end end = m->dst[i];
         if (!rlx_end_is_link(end)) {
-            m->writers[m->fold.ndst] = NULL;
-            m->fold.dst[m->fold.ndst++] = local_address(x, task, end, &m->slice);
+            add_destination(m, local_address(x, task, end, &m->slice), NULL);
+            continue;
+        }
+        if (remote >> (m->step->nsrc + i) & 1) {
+            RLX_TRY(find_net_link(x, m, m->step->nsrc + i));
+            const rlx_net_link *link = m->net_links[m->step->nsrc + i];
+            if (link->next_out - link->finished == x->depth)
+                return wait_for(task, end);
             continue;
         }
         rlx_host_link *link = &x->links.out[rlx_end_link(end)];
-        m->outgoing[i] = rlx_link_reserve(&x->links, link);
-        if (!m->outgoing[i]) {
-            task->awaited = rlx_end_peer(end);
-            return false;
-        }
-        if (!lends(link, loan)) {
-            m->writers[m->fold.ndst] = &link->writer;
-            m->fold.dst[m->fold.ndst++] = rlx_slot_payload(m->outgoing[i], m->slice.bytes);
-        }
+        rlx_slot *slot = rlx_link_reserve(&x->links, link);
+        if (!slot)
+            return wait_for(task, end);
+        if (!lends(link, loan))
+            add_destination(m, rlx_slot_payload(slot, m->slice.bytes), &link->writer);
     }
-    return true;
+    return rlxSuccess;
+}
+
+/* The network can read any memory, so it borrows whatever a peer on this node could. */
+static void *lend_to_network(const rlx_executor *x, const rlx_task *task, const move *m)
+{
+    rlx_cut cut;
+    rlx_cut_allow_loans(&cut, task->schedule, x->zero_copy, x->zero_copy, task->in_place);
+    const unsigned lendable = m->slice.bytes ? m->step->flags & cut.lends : 0;
+    if (!lendable)
+        return NULL;
+    return local_address(x, task, lendable & RLX_STEP_LENDS_INPUT ? RLX_INPUT : RLX_OUTPUT,
+                         &m->slice);
+}
+
+static rlxResult_t make_parcels(rlx_executor *x, rlx_task *task, move *m)
+{
+    void *lent = lend_to_network(x, task, m);
+    for (unsigned left = m->step->remote >> m->step->nsrc; left; left &= left - 1) {
+        rlx_parcel *parcel = rlx_parcel_new(&x->messenger.depot, lent, m->slice.bytes);
+        if (!parcel)
+            return RLX_NO_MEMORY("a message");
+        parcel->envelope.signature = m->signature;
+        parcel->envelope.scalar = task->op.scalar;
+        parcel->unsent = &task->unsent;
+        m->parcels[__builtin_ctz(left)] = parcel;
+        if (!lent)
+            add_destination(m, parcel->buffer.data, NULL);
+    }
+    return rlxSuccess;
 }
 
 RLX_INLINE void copy_to_all(const move *m, const void *from)
@@ -175,8 +282,7 @@ RLX_INLINE void move_bytes(const rlx_executor *x, const rlx_task *task, move *m)
         return;
     }
 
-    /* The loops store through the cache, so the result goes to one local place and on from there.
-     */
+    /* The loops store through the cache, so the result is made locally and sent from there. */
     rlx_fold local = *f;
     local.ndst = 1;
     local.dst[0] = m->writers[0] ? x->staging : f->dst[0];
@@ -184,47 +290,73 @@ RLX_INLINE void move_bytes(const rlx_executor *x, const rlx_task *task, move *m)
     copy_to_all(m, local.dst[0]);
 }
 
-RLX_INLINE void pass_slots_on(rlx_executor *x, const rlx_task *task, const move *m, uint64_t loan)
+RLX_INLINE void pass_slots_on(rlx_executor *x, const rlx_task *task, const move *m, uint64_t loan,
+                              unsigned remote)
 {
     for (unsigned i = 0; i < m->step->ndst; i++) {
-        if (!rlx_end_is_link(m->dst[i]))
+        if (!rlx_end_is_link(m->dst[i]) || remote >> (m->step->nsrc + i) & 1)
             continue;
         rlx_host_link *link = &x->links.out[rlx_end_link(m->dst[i])];
-        rlx_slot *slot = m->outgoing[i];
+        rlx_slot *slot = rlx_link_slot(&x->links, link);
         slot->signature = m->signature;
         slot->scalar = task->op.scalar;
         if (lends(link, loan))
             slot->loan = loan;
         rlx_link_publish(link, slot, lends(link, loan));
+        link->bytes += m->slice.bytes;
     }
-    for (unsigned i = 0; i < m->step->nsrc; i++)
-        if (rlx_end_is_link(m->src[i]))
-            rlx_link_return(&x->links.in[rlx_end_link(m->src[i])]);
+    for (unsigned i = 0; i < m->step->nsrc; i++) {
+        if (!rlx_end_is_link(m->src[i]) || remote >> i & 1)
+            continue;
+        rlx_host_link *link = &x->links.in[rlx_end_link(m->src[i])];
+        rlx_link_return(link);
+        link->bytes += m->slice.bytes;
+    }
 }
 
-RLX_INLINE rlxResult_t try_move(rlx_executor *x, rlx_task *task, move *m)
+static rlxResult_t pass_parcels_on(rlx_executor *x, rlx_task *task, const move *m)
+{
+    for (unsigned left = m->step->remote; left; left &= left - 1) {
+        const unsigned i = __builtin_ctz(left);
+        if (i < m->step->nsrc) {
+            rlx_messenger_consume(&x->messenger, m->net_links[i]);
+            continue;
+        }
+        task->awaited = rlx_end_peer(m->src[i]);
+        RLX_TRY(rlx_messenger_send(&x->messenger, m->net_links[i], m->parcels[i - m->step->nsrc]));
+    }
+    return rlx_messenger_flush(&x->messenger);
+}
+
+RLX_INLINE rlxResult_t try_move(rlx_executor *x, rlx_task *task, move *m, unsigned remote)
 {
     const uint64_t loan = rlx_walk_loan(&task->op, m->step, &m->slice);
     m->signature = sign(task, m->slice.chunk_bytes);
-    RLX_TRY(find_sources(x, task, m));
-    if (!find_destinations(x, task, m, loan))
-        return rlxInProgress;
+    RLX_TRY(find_sources(x, task, m, remote));
+    RLX_TRY(find_destinations(x, task, m, loan, remote));
+    if (remote)
+        RLX_TRY(make_parcels(x, task, m));
     if (m->slice.bytes && m->fold.ndst)
         move_bytes(x, task, m);
-    pass_slots_on(x, task, m, loan);
-    return rlxSuccess;
+    pass_slots_on(x, task, m, loan, remote);
+    return remote ? pass_parcels_on(x, task, m) : rlxSuccess;
 }
 
+static __attribute__((noinline)) rlxResult_t try_move_between_nodes(rlx_executor *x, rlx_task *task,
+                                                                    move *m)
+{
+    return try_move(x, task, m, m->step->remote);
+}
+
+/* What the network has borrowed is in the task's count of unsent slices. */
 static rlxResult_t try_drain(rlx_executor *x, rlx_task *task, const move *m)
 {
     for (unsigned i = 0; i < m->step->ndst; i++) {
-        if (!rlx_end_is_link(m->dst[i]))
+        if (!rlx_end_is_link(m->dst[i]) || m->step->remote >> (m->step->nsrc + i) & 1)
             continue;
         rlx_host_link *link = &x->links.out[rlx_end_link(m->dst[i])];
-        if (!rlx_link_has_credit(link, link->lent_until)) {
-            task->awaited = rlx_end_peer(m->dst[i]);
-            return rlxInProgress;
-        }
+        if (!rlx_link_has_credit(link, link->lent_until))
+            return wait_for(task, m->dst[i]);
     }
     return rlxSuccess;
 }
@@ -244,7 +376,11 @@ RLX_INLINE rlxResult_t advance_lane(rlx_executor *x, rlx_task *task, unsigned la
         m.step = &rlx_schedule_steps(s)[at->step];
         m.src = rlx_step_ends(s, m.step);
         m.dst = m.src + m.step->nsrc;
-        RLX_TRY(found == RLX_WALK_MOVE ? try_move(x, task, &m) : try_drain(x, task, &m));
+        if (found == RLX_WALK_DRAIN)
+            RLX_TRY(try_drain(x, task, &m));
+        else
+            RLX_TRY(m.step->remote ? try_move_between_nodes(x, task, &m)
+                                   : try_move(x, task, &m, 0));
         rlx_walk_advance(at, found, &m.slice);
         *moved = true;
     }
@@ -253,14 +389,8 @@ RLX_INLINE rlxResult_t advance_lane(rlx_executor *x, rlx_task *task, unsigned la
 
 rlxResult_t rlx_executor_advance(rlx_executor *x, rlx_task *task, bool *moved)
 {
-    /* A scalar in memory may be the output of an earlier call, so it is read no sooner than this.
-     */
-    if (task->op.scalar_bytes) {
-        uint64_t bits = 0;
-        memcpy(&bits, (const void *)task->op.scalar, task->op.scalar_bytes);
-        task->op.scalar = bits;
-        task->op.scalar_bytes = 0;
-    }
+    if (!task->started)
+        start(x, task);
     for (unsigned left = task->unfinished_lanes; left; left &= left - 1) {
         const unsigned lane = __builtin_ctz(left);
         const rlxResult_t result = advance_lane(x, task, lane, moved);
@@ -270,12 +400,4 @@ rlxResult_t rlx_executor_advance(rlx_executor *x, rlx_task *task, bool *moved)
             return result;
     }
     return rlxSuccess;
-}
-
-rlxResult_t rlx_executor_report_timeout(const rlx_executor *x, const rlx_task *task, double seconds)
-{
-    const rlx_block *block = task->blocks ? &task->blocks[task->awaited] : NULL;
-    return rlx_report_timeout(x->rank,
-                              sign(task, block ? rlx_max(block->send_bytes, block->recv_bytes) : 0),
-                              task->awaited, seconds);
 }

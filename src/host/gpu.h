@@ -3,6 +3,7 @@
 #ifndef RLX_HOST_GPU_H
 #define RLX_HOST_GPU_H
 
+#include "base/traffic.h"
 #include "host/task.h"
 
 typedef struct {
@@ -33,6 +34,8 @@ void rlx_gpu_close(rlxComm_t comm);
 
 /* Waits for everything that was queued. */
 rlxResult_t rlx_gpu_drain(rlxComm_t comm);
+
+rlxResult_t rlx_gpu_read_traffic(rlxComm_t comm, rlx_traffic *by_rank);
 
 /* As rlx_engine_tend(). It makes no driver call. */
 void rlx_gpu_tend(rlxComm_t comm);

@@ -38,6 +38,7 @@ rlxResult_t rlx_gpu_check_host_buffer(const char *function, const char *name, ui
 rlxResult_t rlx_gpu_open(rlxComm_t comm) { return unsupported(); }
 void rlx_gpu_close(rlxComm_t comm) {}
 rlxResult_t rlx_gpu_drain(rlxComm_t comm) { return unsupported(); }
+rlxResult_t rlx_gpu_read_traffic(rlxComm_t comm, rlx_traffic *by_rank) { return unsupported(); }
 void rlx_gpu_tend(rlxComm_t comm) {}
 const rlx_topology *rlx_gpu_topology(rlxComm_t comm) { return NULL; }
 rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream_t stream)

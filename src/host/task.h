@@ -20,11 +20,18 @@ typedef struct rlx_task {
     /* The CPU executor's. */
     rlx_cursor cursors[RLX_MAX_LANES];
     unsigned unfinished_lanes; /* a bit for each */
+    unsigned unsent;           /* slices that the network has still to take */
+    bool started;
     uint32_t number;
     int awaited; /* the rank that last held it up */
     struct rlxWork *work;
     struct rlx_task *next;
 } rlx_task;
+
+static inline bool rlx_task_is_done(const rlx_task *task)
+{
+    return !(task->unfinished_lanes | task->unsent);
+}
 
 /* Chunks under `least_loan` bytes are copied even where they could be lent. */
 rlxResult_t rlx_task_plan(rlx_task *task, rlx_planner *planner, uint64_t least_loan);

@@ -2,13 +2,18 @@
 #ifndef RLX_TRANSPORT_BELL_H
 #define RLX_TRANSPORT_BELL_H
 
+#include <rlx/rlx.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {
     _Atomic uint32_t sleepers, rings;
+    _Atomic uint64_t socket; /* the name of one that wakes its sleepers too, or 0 */
 } rlx_bell;
+
+/* A futex cannot be waited for together with a network, so such a rank's bell gets a socket. */
+rlxResult_t rlx_bell_add_socket(rlx_bell *bell, int *fd);
 
 void rlx_bell_wake(rlx_bell *bell);
 
@@ -32,11 +37,17 @@ static inline void rlx_cpu_relax(void)
 #endif
 }
 
-/* Set the first three fields, and zero the rest. */
+/* Set the fields before `turns`, and zero the rest. */
 typedef struct {
     rlx_bell *bell;
     unsigned spins;     /* 0 where threads outnumber cores */
     double longest_nap; /* bounds the delay for news that does not ring this bell */
+
+    /* Optional: returns a descriptor to sleep on beside the bell's socket, or -1 not to sleep. */
+    int (*arm)(void *user);
+    void *user;
+    int socket;
+
     unsigned turns;
     double yielding_since;
     double nap; /* not 0 while it counts among the sleepers */

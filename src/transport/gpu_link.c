@@ -53,26 +53,41 @@ static unsigned lowest_lendable_region(const rlx_gpu_peers *peers, int peer)
                : RLX_REGION_REGISTERED;
 }
 
+static rlx_gpu_link make_end(const rlx_gpu_links *links, const rlx_gpu_peers *peers, int from,
+                             int to, unsigned channel, int link_class)
+{
+    const int n = peers->node->nseats, peer = from == peers->node->seat ? to : from;
+    const bool mapped = peers->mappable[peer];
+    return (rlx_gpu_link){
+        .slots = place(links, n, mapped, to, from, channel, link_class) + RLX_LINE,
+        .credit = place(links, n, mapped, from, to, channel, link_class),
+        .next = rlx_first_slot(from, to),
+        .returned = rlx_first_slot(from, to),
+        .stride = slot_stride(&links->geometry, link_class),
+        .lends_from = lowest_lendable_region(peers, peer),
+    };
+}
+
 void rlx_gpu_links_describe(const rlx_gpu_links *links, const rlx_gpu_peers *peers,
                             unsigned channel, rlx_gpu_link *table)
 {
-    const int n = peers->node->nseats, me = peers->node->seat;
-    for (int i = 0; i < 2 * n * RLX_LINK_CLASSES; i++) {
-        const int link_class = i % RLX_LINK_CLASSES, peer = i / RLX_LINK_CLASSES % n;
-        const bool outgoing = i >= n * RLX_LINK_CLASSES, mapped = peers->mappable[peer];
-        const int from = outgoing ? me : peer, to = outgoing ? peer : me;
-        table[i] =
-            peer == me
-                ? (rlx_gpu_link){0}
-                : (rlx_gpu_link){
-                      .slots = place(links, n, mapped, to, from, channel, link_class) + RLX_LINE,
-                      .credit = place(links, n, mapped, from, to, channel, link_class),
-                      .next = rlx_first_slot(from, to),
-                      .returned = rlx_first_slot(from, to),
-                      .stride = slot_stride(&links->geometry, link_class),
-                      .lends_from = lowest_lendable_region(peers, peer),
-                  };
+    const rlx_node *node = peers->node;
+    rlx_gpu_link *outgoing = table + (size_t)node->roster->nranks * RLX_LINK_CLASSES;
+    for (int seat = 0; seat < node->nseats; seat++) {
+        for (int link_class = 0; seat != node->seat && link_class < RLX_LINK_CLASSES;
+             link_class++) {
+            const size_t i = (size_t)node->ranks[seat] * RLX_LINK_CLASSES + link_class;
+            table[i] = make_end(links, peers, seat, node->seat, channel, link_class);
+            outgoing[i] = make_end(links, peers, node->seat, seat, channel, link_class);
+        }
     }
+}
+
+const char *rlx_gpu_link_kind(const rlx_gpu_peers *peers, int seat)
+{
+    if (!peers->mappable[seat])
+        return "pinned host memory";
+    return peers->node->same_process[seat] ? "peer pointers" : "IPC";
 }
 
 void rlx_gpu_links_close(rlx_gpu_links *links, const rlx_gpu_peers *peers)

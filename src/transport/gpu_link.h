@@ -1,4 +1,4 @@
-/* Where GPU links lie.
+/* Where the GPU links within a node lie. Ranks are counted by their seats here.
  *
  * Each rank has an arena with everything that it polls: its incoming slots and its outgoing
  * credits. A pair that can map each other uses their arenas in device memory. Any other pair uses a
@@ -27,7 +27,9 @@ size_t rlx_gpu_arena_bytes(const rlx_geometry *geometry, int nranks);
 /* Collective: adds the arenas in host memory. */
 rlxResult_t rlx_gpu_links_add_pinned(rlx_gpu_links *links, rlx_bootstrap *b);
 
-/* Fills in one channel's incoming links, then its outgoing ones. */
+const char *rlx_gpu_link_kind(const rlx_gpu_peers *peers, int seat);
+
+/* Adds this node's links to one channel's table: the incoming ones by rank, then the outgoing. */
 void rlx_gpu_links_describe(const rlx_gpu_links *links, const rlx_gpu_peers *peers,
                             unsigned channel, rlx_gpu_link *table);
 

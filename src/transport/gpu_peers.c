@@ -58,7 +58,8 @@ static void warn_of_idle_gpus(const rlx_gpu_peers *peers)
     if (sharer >= 0 && used < peers->cards[sharer].visible_gpus)
         RLX_WARN("rank %d and rank %d share a GPU, while only %d of the %d on this node are in "
                  "use: before init, pick each rank's device by rlxGetLocalRank",
-                 shared_with, sharer, used, peers->cards[sharer].visible_gpus);
+                 peers->node->ranks[shared_with], peers->node->ranks[sharer], used,
+                 peers->cards[sharer].visible_gpus);
 }
 
 rlxResult_t rlx_gpu_peers_open(rlx_gpu_peers *peers, rlx_bootstrap *b, const rlx_node *node,

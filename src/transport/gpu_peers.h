@@ -15,8 +15,8 @@ typedef struct {
 
 typedef struct {
     const rlx_node *node;
-    rlx_gpu_card *cards; /* by rank */
-    bool *mappable;      /* by rank; false for this one */
+    rlx_gpu_card *cards; /* by seat */
+    bool *mappable;      /* by seat; false for this one */
 } rlx_gpu_peers;
 
 /* Collective, with the rank's context current. Peers of all zeros may be closed. */
@@ -27,7 +27,7 @@ void rlx_gpu_peers_close(rlx_gpu_peers *peers);
 /* Collective: leaves a pair mappable only if both ranks find it so. Says whether all pairs are. */
 rlxResult_t rlx_gpu_peers_reconcile(rlx_gpu_peers *peers, rlx_bootstrap *b, bool *all_mappable);
 
-/* The blocks that each rank may use; the same figure on all. */
+/* The blocks that each rank may use; the same figure on all the node's ranks. */
 int rlx_gpu_peers_channels(const rlx_gpu_peers *peers);
 
 #endif

@@ -42,7 +42,8 @@ static rlxResult_t allocate(rlx_gpu_region *region, const rlx_node *node, size_t
     const CUresult result = rlx_cu.MemAlloc(&own, bytes);
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
         return RLX_FAIL(rlxUnhandledCudaError,
-                        "rank %d is out of GPU memory: it needs %zu bytes more", node->seat, bytes);
+                        "rank %d is out of GPU memory: it needs %zu bytes more", node->roster->rank,
+                        bytes);
     RLX_TRY(rlx_driver_check(result, "cuMemAlloc"));
     region->mapped[node->seat] = own;
     return rlxSuccess;
@@ -82,7 +83,8 @@ rlxResult_t rlx_gpu_region_map(rlx_gpu_region *region, rlx_bootstrap *b, const r
                                      CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) == CUDA_SUCCESS))
             region->mapped[rank] = opened;
         else
-            RLX_INFO("rank %d cannot open the GPU memory of rank %d", node->seat, rank);
+            RLX_INFO("rank %d cannot open the GPU memory of rank %d", node->roster->rank,
+                     node->ranks[rank]);
     }
     free(all);
     return rlxSuccess;

@@ -6,8 +6,8 @@
 #include "transport/gpu_peers.h"
 
 typedef struct {
-    CUdeviceptr *mapped; /* by rank: where this rank finds that one's part, or 0 */
-    CUdeviceptr *theirs; /* by rank: where that rank has it */
+    CUdeviceptr *mapped; /* by seat: where this rank finds that one's part, or 0 */
+    CUdeviceptr *theirs; /* by seat: where that rank has it */
 } rlx_gpu_region;
 
 /* Collective: each rank allocates `bytes`. A region of all zeros may be closed, and so may one

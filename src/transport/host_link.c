@@ -57,3 +57,20 @@ void rlx_host_links_close(rlx_host_links *links)
     rlx_segment_release(links->segment);
     free(links->in);
 }
+
+void rlx_host_links_add_traffic(const rlx_host_links *links, const rlx_node *node,
+                                rlx_traffic *by_rank)
+{
+    for (int seat = 0; seat < node->nseats; seat++) {
+        rlx_traffic *t = &by_rank[node->ranks[seat]];
+        for (int link_class = 0; seat != node->seat && link_class < RLX_LINK_CLASSES;
+             link_class++) {
+            const size_t i = (size_t)node->ranks[seat] * RLX_LINK_CLASSES + link_class;
+            t->link = "shared memory";
+            t->bytes_sent += links->out[i].bytes;
+            t->bytes_received += links->in[i].bytes;
+            t->slots_sent += links->out[i].next - rlx_first_slot(node->seat, seat);
+            t->slots_received += links->in[i].next - rlx_first_slot(seat, node->seat);
+        }
+    }
+}

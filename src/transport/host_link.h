@@ -2,6 +2,7 @@
 #ifndef RLX_TRANSPORT_HOST_LINK_H
 #define RLX_TRANSPORT_HOST_LINK_H
 
+#include "base/traffic.h"
 #include "transport/node.h"
 #include "transport/writer.h"
 
@@ -30,6 +31,7 @@ typedef struct {
     _Atomic uint64_t *credit;
     rlx_bell *bell; /* the other end's */
     uint64_t next;
+    uint64_t bytes;      /* that have passed */
     uint64_t returned;   /* sender: the credit when it last looked */
     uint64_t lent_until; /* sender: the credit at which every loan is back */
     unsigned lends_from; /* sender: the lowest region that the receiver has mapped */
@@ -51,6 +53,9 @@ typedef struct {
 rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
                                 const rlx_geometry *geometry);
 void rlx_host_links_close(rlx_host_links *links);
+
+void rlx_host_links_add_traffic(const rlx_host_links *links, const rlx_node *node,
+                                rlx_traffic *by_rank);
 
 static inline rlx_slot *rlx_link_slot(const rlx_host_links *links, const rlx_host_link *link)
 {

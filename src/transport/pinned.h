@@ -1,4 +1,4 @@
-/* A shared segment as one rank's kernels see it. The rank's context must be current.
+/* Host memory as one rank's kernels see it. The rank's context must be current.
  *
  * Each rank pins a mapping of its own, so that ranks in one process can come and go separately. */
 #ifndef RLX_TRANSPORT_PINNED_H
@@ -15,6 +15,10 @@ typedef struct {
 
 /* One of all zeros may be closed, and so may one whose opening failed. */
 rlxResult_t rlx_pinned_open(rlx_pinned *pinned, const rlx_segment *segment);
+
+/* Zeroed memory that no other process has. */
+rlxResult_t rlx_pinned_open_private(rlx_pinned *pinned, size_t bytes);
+
 void rlx_pinned_close(rlx_pinned *pinned);
 
 #endif

@@ -40,8 +40,9 @@ static rlxResult_t read_node(rlx_roster *roster, const card *cards, int node)
         join_crowd(&ranks, &cards[rlx_layout_rank(layout, node, i)]);
     roster->crowding = (int)rlx_max(roster->crowding, ranks_per_core(&ranks));
     if (ranks.ranks > RLX_MAX_NODE_RANKS)
-        return RLX_REFUSE("%s has %d ranks of one communicator, and the limit for a node is %d",
-                          roster->hosts[node].text, ranks.ranks, RLX_MAX_NODE_RANKS);
+        return RLX_REFUSE_AS(rlxErrorTopology,
+                             "%s has %d ranks of one communicator, and the limit for a node is %d",
+                             roster->hosts[node].text, ranks.ranks, RLX_MAX_NODE_RANKS);
     return rlxSuccess;
 }
 

@@ -114,6 +114,23 @@ TEST_P(Collective, ZeroCopy)
     }
 }
 
+/* Two by two, uneven, each by itself, and round-robin. RLX_NET chooses the network. */
+TEST_P(Collective, AcrossNodes)
+{
+    for (const std::string nodes : {"0011", "00011", "0123", "01201"}) {
+        const int nranks = static_cast<int>(nodes.size());
+        std::vector<Case> cases;
+        add_roots(cases, nranks);
+        add_edges(cases, nranks);
+        Shape s = shape(nranks);
+        s.nodes = nodes;
+        s.symmetric = nodes == "0011";
+        s.config.zeroCopy = nodes != "00011";
+        World world(s);
+        check(world, cases);
+    }
+}
+
 /* Enough to need several rounds of scratch, and sends beyond one step's width. */
 TEST_P(Collective, SeventeenRanks)
 {

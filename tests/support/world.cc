@@ -139,8 +139,12 @@ World::World(const Shape &wanted) : shape(wanted)
     if (!shape.default_links) {
         default_to(shape.config.maxCTAs, 2);
         default_to(shape.config.hostBuffBytes, 1);
+        default_to(shape.config.netBuffBytes, shape.side == Side::host ? 32 << 10 : 256 << 10);
         default_to(shape.config.deviceBuffBytes, std::max(1, shape.nranks - 1) * (128 << 10));
     }
+
+    if (shape.nodes.empty() && getenv("RLXTEST_NODES"))
+        shape.nodes = getenv("RLXTEST_NODES");
 
     const char *only = getenv(rank_variable);
     for (int i = 0; i < shape.nranks; i++) {
@@ -169,7 +173,13 @@ void World::join()
     grouped([&](Rank &rank) {
         rlxConfig_t config = shape.config;
         config.device = rank.device;
-        ok(rlxCommInitRankConfig(&rank.comm, shape.nranks, id, rank.rank, &config));
+        if (!shape.nodes.empty())
+            setenv("RLX_HOSTID", shape.nodes.substr(rank.rank % shape.nodes.size(), 1).c_str(), 1);
+        const rlxResult_t result =
+            rlxCommInitRankConfig(&rank.comm, shape.nranks, id, rank.rank, &config);
+        if (!shape.nodes.empty())
+            unsetenv("RLX_HOSTID");
+        ok(result);
     });
 }
 

@@ -44,6 +44,10 @@ struct Shape {
     bool symmetric = false;
     bool fused = false; /* one GPU and one stream for all ranks */
     size_t memory = 16 << 20;
+
+    /* Each rank's node, as a digit, repeating if there are more ranks. RLXTEST_NODES sets it for
+     * all tests; without either, there is one node. */
+    std::string nodes;
 };
 
 /* The bytes in a chunk at which something changes in a world with small slots. */

@@ -157,9 +157,14 @@ TEST_F(Settings, FromAConfigBeatTheEnvironment)
     EXPECT_EQ(s.timeout, 7);
     EXPECT_EQ(s.max_ctas, 7);
 
-    config = {sizeof config, "Tree", 0.5, RLX_DEVICE_NONE, 1, 2, 1, 0, 1000, 2000, 70000};
+    config = {
+        sizeof config, "Tree", "TCP", nullptr, RLX_WAIT_FOREVER, 0.5, RLX_DEVICE_NONE, 1, 2, 1, 0,
+        1000,          2000,   70000, 3000};
     ASSERT_EQ(rlx_settings_configure(&s, &config), rlxSuccess);
     EXPECT_STREQ(s.algo, "tree");
+    EXPECT_STREQ(s.net, "tcp");
+    EXPECT_GT(s.heartbeat, 1e300);
+    EXPECT_EQ(s.net_bytes, 3000);
     EXPECT_EQ(s.timeout, 0.5);
     EXPECT_EQ((std::vector{s.device, s.reproducible, s.max_ctas, s.p2p_disable, s.zero_copy,
                            s.host_bytes, s.device_bytes, s.work_bytes}),

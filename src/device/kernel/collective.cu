@@ -13,12 +13,13 @@
  * Lanes and counters change only between the two barriers, so all threads agree on them outside. */
 #include "device/kernel/link.cuh"
 #include "device/kernel/move.cuh"
+#include "device/kernel/pulse.cuh"
 
 namespace rlx {
 
 /* A longer program is read where it is, across the bus. */
 constexpr unsigned program_words = 2560;
-constexpr unsigned max_lanes = RLX_MAX_LANES + 2 * RLX_MAX_GPU_RANKS;
+constexpr unsigned max_lanes = RLX_MAX_LANES + RLX_MAX_GPU_QUEUES;
 
 /* The first RLX_MAX_LANES serve the current collective, and each of the rest a queue of messages.
  */
@@ -30,7 +31,8 @@ struct Lane {
 /* What is owed to a link's other end when the slice has moved. */
 struct Signal {
     Address to; /* a slot or a credit; 0 if the end is no link */
-    uint64_t number, loan;
+    uint64_t number;
+    uint64_t loan; /* for the outbox: the link */
 };
 
 struct Turn {
@@ -45,10 +47,12 @@ struct Turn {
 struct Shared {
     uint64_t program[program_words];
     Lane lanes[max_lanes];
-    Turn turns[2];                         /* one is being signalled while the other is prepared */
-    rlx_fault obstacles[2 * RLX_MAX_ENDS]; /* what holds up each end, if its result is set */
-    uint64_t calls;                        /* this channel's count */
-    uint64_t gate_base;                    /* channel 0's, at the start */
+    Turn turns[2];                      /* one is being signalled while the other is prepared */
+    int awaited[2 * RLX_MAX_ENDS];      /* the peer that held up each end at the last look, or -1 */
+    rlx_fault mismatches[RLX_MAX_ENDS]; /* at each source, if its result is set */
+    Pulse pulse;
+    uint64_t calls;     /* this channel's count */
+    uint64_t gate_base; /* channel 0's, at the start */
     uint64_t gate; /* what every block must reach before the collective begins; 0 once they have */
     unsigned busy_lanes, busy_collective_lanes;
 };
@@ -68,7 +72,6 @@ public:
 
         const unsigned nlanes = RLX_MAX_LANES + at<rlx_program>(0).nqueues;
         unsigned lane = 0, parity = 0, polls = 0;
-        uint64_t since = 0;
         while (shared_.busy_lanes) {
             Turn &turn = shared_.turns[parity];
             if (!shared_.lanes[lane].item) {
@@ -77,15 +80,18 @@ public:
                 if (!take(lane, turn))
                     return give_up();
                 parity ^= 1;
-                polls = since = 0;
-            } else if (++polls % polls_per_check == 0 && barrier_or(should_give_up(since))) {
+                polls = 0;
+            } else if (++polls % polls_per_check == 0 && barrier_or(should_give_up(lane))) {
                 return give_up();
             } else {
                 lane = lane + 1 < nlanes ? lane + 1 : 0;
                 relax();
             }
         }
-        if (thread_index() == 0 && channel_ == 0)
+        if (thread_index() != 0)
+            return;
+        shared_.pulse.end(global<rlx_channel>(state_address()));
+        if (channel_ == 0)
             global<rlx_channel>(state_address()).calls = shared_.calls;
     }
 
@@ -116,6 +122,16 @@ private:
                                     index * sizeof(rlx_gpu_link));
     }
 
+    RLX_DEVICE rlx_gpu_link &outbox() const
+    {
+        return link_of(rlx_link_end(me().rank, RLX_LINK_MAIN), true);
+    }
+
+    RLX_DEVICE rlx_signature sign(const rlx_operation &op, bool collective, uint64_t bytes) const
+    {
+        return {bytes, (collective ? shared_.calls + RLX_FIRST_CALL : 0) << 32 | op.call};
+    }
+
     /* Thread 0 alone changes lanes. */
 
     RLX_DEVICE void start_collective(uint32_t item)
@@ -127,6 +143,10 @@ private:
             shared_.lanes[i] = i < count ? Lane{item, rlx_walk_start(schedule, i)} : Lane{};
         shared_.busy_collective_lanes = count;
         shared_.busy_lanes += count;
+        if (item && channel_ == 0) {
+            const rlx_operation &op = at<rlx_item>(item).op;
+            shared_.pulse.begin_call(me(), shared_.calls, sign(op, true, op.signed_bytes));
+        }
 
         const uint32_t gate = item && at<rlx_program>(0).gated_blocks ? at<rlx_item>(item).gate : 0;
         shared_.gate = gate ? shared_.gate_base + gate : 0;
@@ -139,6 +159,7 @@ private:
         const rlx_program &header = at<rlx_program>(0);
         const rlx_channel &state = global<rlx_channel>(state_address());
         shared_.calls = state.calls;
+        shared_.pulse.start(state);
         /* Channel 0 changes its count only after every block has been through the gates. */
         shared_.gate_base = header.gated_blocks ? global<rlx_channel>(me().channels).calls : 0;
         shared_.busy_lanes = header.nqueues;
@@ -146,8 +167,8 @@ private:
         for (unsigned i = 0; i < header.nqueues; i++)
             shared_.lanes[RLX_MAX_LANES + i] = {at<uint32_t>(header.queues + i * sizeof(uint32_t)),
                                                 {}};
-        for (rlx_fault &obstacle : shared_.obstacles)
-            obstacle.result = rlxSuccess;
+        for (rlx_fault &mismatch : shared_.mismatches)
+            mismatch.result = rlxSuccess;
         /* A rank that has failed may have freed what it lent. */
         if (state.failed || (header.may_borrow && load_relaxed(me().stop)))
             shared_.busy_lanes = 0;
@@ -160,6 +181,7 @@ private:
         shared_.lanes[lane] = {collective ? 0 : next, {}};
         shared_.busy_lanes -= collective || !next;
         if (collective && --shared_.busy_collective_lanes == 0) {
+            shared_.pulse.show_call(me());
             shared_.calls += channel_ == 0;
             start_collective(next);
         }
@@ -167,17 +189,9 @@ private:
 
     /* Looking: thread i has end i. */
 
-    RLX_DEVICE bool saw_mismatch() const
+    RLX_DEVICE bool blocked(rlx_end end)
     {
-        return shared_.obstacles[thread_index()].result == rlxMismatch;
-    }
-
-    RLX_DEVICE bool blocked(uint32_t why, rlx_end end, rlx_signature mine,
-                            rlx_signature theirs = {})
-    {
-        if (!saw_mismatch())
-            shared_.obstacles[thread_index()] = {why, rlx_end_peer(end), mine, theirs,
-                                                 me().timeout_ns};
+        shared_.awaited[thread_index()] = rlx_end_peer(end);
         return false;
     }
 
@@ -201,15 +215,24 @@ private:
     }
 
     RLX_DEVICE bool look_at_source(const rlx_operation &op, rlx_end end, const rlx_slice &slice,
-                                   rlx_signature signature, Turn &turn)
+                                   rlx_signature signature, bool remote, Turn &turn)
     {
-        const rlx_gpu_link &link = link_of(end, false);
+        rlx_gpu_link &link = link_of(end, false);
         const Address slot = next_slot(link, me().depth);
+        const bool packets = slice.packets && !remote;
         Header h;
-        if (!read_header(slot, link.next, !slice.packets, h))
-            return blocked(rlxTimeout, end, signature);
-        if (h.signature.bytes != signature.bytes || h.signature.call != signature.call)
-            return blocked(rlxMismatch, end, signature, h.signature);
+        if (remote)
+            ask_proxy(link);
+        if (!read_header(slot, link.next, !packets, h))
+            return blocked(end);
+        if (h.signature.bytes != signature.bytes || h.signature.call != signature.call) {
+            rlx_fault &mismatch = shared_.mismatches[thread_index()];
+            mismatch.result = rlxMismatch;
+            mismatch.peer = rlx_end_peer(end);
+            mismatch.mine = signature;
+            mismatch.theirs = h.signature;
+            return blocked(end);
+        }
 
         Address from = payload(slot, op, slice);
         if (h.loan) {
@@ -217,17 +240,41 @@ private:
             from = rlx_loan_address(h.loan) +
                    global<uint64_t>(me().distances + entry * sizeof(uint64_t));
         }
-        turn.move.ends[thread_index()] = {from, h.scalar, slice.packets};
+        turn.move.ends[thread_index()] = {from, h.scalar, packets};
         turn.signals[thread_index()] = {link.credit, link.next, 0};
         return true;
     }
 
+    /* How many of a step's destinations before end `i` are on other nodes. */
+    static RLX_DEVICE unsigned remote_before(const rlx_step &step, unsigned i)
+    {
+        unsigned count = 0;
+        for (unsigned bits = (step.remote & ((1U << i) - 1)) >> step.nsrc; bits; bits &= bits - 1)
+            count++;
+        return count;
+    }
+
+    /* All of a step's destinations on other nodes share one slot, which the first looks after. */
+    RLX_DEVICE bool look_at_outbox(const rlx_step &step, rlx_end end, Turn &turn)
+    {
+        rlx_gpu_link &box = outbox();
+        const bool first = remote_before(step, thread_index()) == 0;
+        if (first && !has_credit(box, box.next + 1 - RLX_OUTBOX_SLOTS))
+            return blocked(end);
+        const Address slot = next_slot(box, RLX_OUTBOX_SLOTS);
+        turn.move.ends[thread_index()] = {first ? slot + RLX_LINE : 0, 0, false};
+        turn.signals[thread_index()] = {slot, box.next, rlx_end_link(end)};
+        return true;
+    }
+
     RLX_DEVICE bool look_at_destination(const rlx_operation &op, const rlx_step &step, rlx_end end,
-                                        const rlx_slice &slice, rlx_signature signature, Turn &turn)
+                                        const rlx_slice &slice, Turn &turn)
     {
         rlx_gpu_link &link = link_of(end, true);
         if (!has_credit(link, link.next + 1 - me().depth))
-            return blocked(rlxTimeout, end, signature);
+            return blocked(end);
+        if (step.remote >> thread_index() & 1)
+            return look_at_outbox(step, end, turn);
 
         const Address slot = next_slot(link, me().depth);
         const uint64_t loan = rlx_walk_loan(&op, &step, &slice);
@@ -237,13 +284,13 @@ private:
         return true;
     }
 
-    RLX_DEVICE bool gate_is_open(uint32_t call)
+    RLX_DEVICE bool gate_is_open()
     {
         RLX_NO_UNROLL
         for (unsigned c = thread_index(); c < at<rlx_program>(0).gated_blocks;
              c += RLX_MIN_THREADS) {
             if (load_relaxed(reached_address(c)) < shared_.gate)
-                return blocked(rlxTimeout, rlx_link_end(me().rank, RLX_LINK_MAIN), {0, call});
+                return false;
             load_acquire(reached_address(c));
         }
         return true;
@@ -261,13 +308,14 @@ private:
             channel_ >= first ? channel_ - first : channel_ + op.cut.channels - first;
         const bool collective = lane < RLX_MAX_LANES;
 
+        shared_.awaited[i] = -1;
         rlx_cursor cursor = shared_.lanes[lane].at;
         if (collective && shared_.gate) {
             if (i == 0) {
                 turn.found = RLX_WALK_DRAIN; /* a turn that moves nothing */
                 turn.after = cursor;
             }
-            return gate_is_open(op.call);
+            return gate_is_open();
         }
 
         rlx_slice slice = {};
@@ -281,9 +329,8 @@ private:
             return true;
 
         const rlx_step &step = rlx_schedule_steps(&schedule)[cursor.step];
-        const uint64_t number = collective ? shared_.calls + RLX_FIRST_CALL : 0;
-        const rlx_signature signature = {blocks ? slice.chunk_bytes : op.signed_bytes,
-                                         number << 32 | op.call};
+        const rlx_signature signature =
+            sign(op, collective, blocks ? slice.chunk_bytes : op.signed_bytes);
         const uint64_t scalar = own_scalar(op);
         if (i == 0) {
             rlx_walk_advance(&cursor, found, &slice);
@@ -304,12 +351,13 @@ private:
             return true;
         }
         if (found == RLX_WALK_MOVE)
-            return i < step.nsrc ? look_at_source(op, end, slice, signature, turn)
-                                 : look_at_destination(op, step, end, slice, signature, turn);
+            return i < step.nsrc
+                       ? look_at_source(op, end, slice, signature, step.remote >> i & 1, turn)
+                       : look_at_destination(op, step, end, slice, turn);
         if (i < step.nsrc)
             return true;
         rlx_gpu_link &link = link_of(end, true);
-        return has_credit(link, link.lent_until) || blocked(rlxTimeout, end, signature);
+        return has_credit(link, link.lent_until) || blocked(end);
     }
 
     /* Taking a turn. */
@@ -319,15 +367,23 @@ private:
         const Signal &signal = turn.signals[thread_index()];
         if (!signal.to)
             return;
+        const rlx_step &step = turn.move.step;
         const rlx_end end = rlx_step_ends(&at<rlx_schedule>(at<rlx_item>(lane_item).schedule),
-                                          &turn.move.step)[thread_index()];
-        rlx_gpu_link &link = link_of(end, thread_index() >= turn.move.step.nsrc);
+                                          &step)[thread_index()];
+        const bool outgoing = thread_index() >= step.nsrc;
+        rlx_gpu_link &link = link_of(end, outgoing);
+        link.bytes += turn.move.bytes;
+        if (outgoing && step.remote >> thread_index() & 1) {
+            const unsigned place = remote_before(step, thread_index());
+            store_relaxed(signal.to + RLX_OUTBOX_LINKS + place * sizeof(uint64_t), signal.loan);
+            link.next++;
+            if (place == 0)
+                outbox().next = signal.number + 1;
+            return;
+        }
         link.next = signal.number + 1;
         if (signal.loan)
             link.lent_until = signal.number + 1;
-        /* If its packets then fail to come, this is who owed them. */
-        if (thread_index() < turn.move.step.nsrc)
-            blocked(rlxTimeout, end, turn.signature);
     }
 
     /* The last threads do this, so that their fence does not hold up the next look. */
@@ -337,12 +393,19 @@ private:
         if (i >= RLX_MIN_THREADS || !turn.signals[i].to)
             return;
         const Signal &signal = turn.signals[i];
-        const bool bulk = !turn.move.ends[i].packets;
-        if (i >= turn.move.step.nsrc && bulk == moved)
-            write_header(signal.to, signal.number, {turn.signature, turn.scalar, signal.loan},
-                         bulk);
-        else if (i < turn.move.step.nsrc && moved)
-            return_slot(signal.to, signal.number);
+        const rlx_step &step = turn.move.step;
+        if (i < step.nsrc) {
+            if (moved)
+                return_slot(signal.to, signal.number);
+            return;
+        }
+        const bool bulk = !turn.move.ends[i].packets, remote = step.remote >> i & 1;
+        if (bulk != moved || (remote && remote_before(step, i)))
+            return;
+        const uint64_t loan =
+            remote ? uint64_t{remote_before(step, RLX_MIN_THREADS)} << 32 | turn.move.bytes
+                   : signal.loan;
+        write_header(signal.to, signal.number, {turn.signature, turn.scalar, loan}, bulk);
     }
 
     RLX_DEVICE bool take(unsigned lane, const Turn &turn)
@@ -352,6 +415,8 @@ private:
             send_signal(turn, false);
         if (moves && looks)
             advance_link(shared_.lanes[lane].item, turn);
+        if (thread_index() == 0)
+            shared_.pulse.moved(me(), channel_);
         if (thread_index() == 0 && lane < RLX_MAX_LANES)
             shared_.gate = 0;
         if (thread_index() == 0 && turn.found == RLX_WALK_DONE)
@@ -363,32 +428,58 @@ private:
             return false;
         if (moves)
             send_signal(turn, true);
-        if (looks && !saw_mismatch())
-            shared_.obstacles[thread_index()].result = rlxSuccess;
         return true;
     }
 
-    /* Giving up. */
+    /* Waiting, and giving up. Thread 0 does it, after a look. */
 
-    RLX_DEVICE bool should_give_up(uint64_t &since) const
+    RLX_DEVICE const rlx_fault *find_mismatch() const
     {
-        return (thread_index() < RLX_MIN_THREADS && saw_mismatch()) ||
-               (thread_index() == 0 && must_stop(me(), since));
+        RLX_NO_UNROLL
+        for (const rlx_fault &mismatch : shared_.mismatches)
+            if (mismatch.result != rlxSuccess)
+                return &mismatch;
+        return nullptr;
+    }
+
+    RLX_DEVICE void show_wait(unsigned lane)
+    {
+        unsigned i = 0;
+        RLX_NO_UNROLL
+        while (i < RLX_MIN_THREADS && shared_.awaited[i] < 0)
+            i++;
+        if (i == RLX_MIN_THREADS)
+            return; /* at a gate, so it is another block that waits for a peer */
+
+        /* A message is one step, from the input to a link or from a link to the output. */
+        const int peer = shared_.awaited[i];
+        const rlx_wait_kind kind = lane < RLX_MAX_LANES ? RLX_WAIT_COLLECTIVE
+                                   : i == 0             ? RLX_WAIT_RECV
+                                                        : RLX_WAIT_SEND;
+        /* Only channel 0 counts the calls. */
+        const uint32_t number = kind == RLX_WAIT_COLLECTIVE && channel_ == 0 ? shared_.calls : 0;
+        link_of(rlx_link_end(peer, RLX_LINK_MAIN), false).waited_ns +=
+            shared_.pulse.wait(me(), channel_, rlx_wait_word(kind, number, peer));
+    }
+
+    RLX_DEVICE bool should_give_up(unsigned lane)
+    {
+        if (thread_index() != 0)
+            return false;
+        show_wait(lane);
+        return find_mismatch() || load_relaxed(me().stop);
     }
 
     /* Unless the node has been stopped already, says why and stops it. Released for the host. */
-    RLX_DEVICE void give_up() const
+    RLX_DEVICE void give_up()
     {
         if (thread_index() != 0)
             return;
         global<rlx_channel>(state_address()).failed = 1;
-        const rlx_fault *worst = nullptr;
-        for (const rlx_fault &obstacle : shared_.obstacles)
-            if (obstacle.result == rlxMismatch || (obstacle.result != rlxSuccess && !worst))
-                worst = &obstacle;
-        if (!worst || load_relaxed(me().stop))
+        const rlx_fault *mismatch = find_mismatch();
+        if (!mismatch || load_relaxed(me().stop))
             return;
-        global<rlx_fault>(me().faults + channel_ * sizeof(rlx_fault)) = *worst;
+        global<rlx_fault>(me().faults + channel_ * sizeof(rlx_fault)) = *mismatch;
         store_release(me().stop, rlx_stop_word(me().rank, static_cast<int>(channel_)));
     }
 };
@@ -412,11 +503,14 @@ RLX_DEVICE void run_job(const rlx_kernel_args &args)
     }
     Block(shared, reinterpret_cast<const char *>(program), channel).run();
 
-    if (job.pinned) {
-        barrier();
-        if (thread_index() == 0) /* released for the host's pool */
-            store_release(job.pinned - RLX_RECEIPT_BYTES + channel * sizeof(uint64_t), 1);
-    }
+    const rlx_program &header = *reinterpret_cast<const rlx_program *>(program);
+    if (!job.pinned && !header.ticket)
+        return;
+    barrier();
+    if (thread_index() == 0 && header.ticket) /* released for the proxy */
+        store_release(beat_address(header.me, channel) + offsetof(rlx_beat, ticket), header.ticket);
+    if (thread_index() == 0 && job.pinned) /* released for the host's pool */
+        store_release(job.pinned - RLX_RECEIPT_BYTES + channel * sizeof(uint64_t), 1);
 }
 
 } // namespace rlx

@@ -16,12 +16,6 @@ struct Header {
     uint64_t scalar, loan;
 };
 
-/* Never 0, and never that of the slot's previous lap. */
-RLX_DEVICE uint32_t header_flag(uint64_t number)
-{
-    return static_cast<uint32_t>(number) | 1U << 31;
-}
-
 RLX_DEVICE Address next_slot(const rlx_gpu_link &link, unsigned depth)
 {
     return link.slots + (link.next & (depth - 1)) * link.stride;
@@ -31,7 +25,7 @@ RLX_DEVICE Address next_slot(const rlx_gpu_link &link, unsigned depth)
  */
 RLX_DEVICE void write_header(Address slot, uint64_t number, const Header &h, bool bulk)
 {
-    const uint32_t flag = header_flag(number);
+    const uint32_t flag = rlx_gpu_header_flag(number);
     const Pack first = to_packets(h.signature.bytes, flag);
     store_relaxed_pair(slot + pack_bytes, to_packets(h.signature.call, flag));
     store_relaxed_pair(slot + 2 * pack_bytes, to_packets(h.scalar, flag));
@@ -46,7 +40,7 @@ RLX_DEVICE void write_header(Address slot, uint64_t number, const Header &h, boo
 /* False if it has not all come. Acquires write_header(). */
 RLX_DEVICE bool read_header(Address slot, uint64_t number, bool bulk, Header &h)
 {
-    const uint32_t flag = header_flag(number);
+    const uint32_t flag = rlx_gpu_header_flag(number);
     const Pack bytes = load_relaxed_pair(slot), call = load_relaxed_pair(slot + pack_bytes);
     const Pack scalar = load_relaxed_pair(slot + 2 * pack_bytes),
                loan = load_relaxed_pair(slot + 3 * pack_bytes);
@@ -71,6 +65,15 @@ RLX_DEVICE bool has_credit(rlx_gpu_link &link, uint64_t number)
         return false;
     link.returned = load_acquire(link.credit);
     return true;
+}
+
+/* Tells the proxy, once, that the next slice from another node is wanted. */
+RLX_DEVICE void ask_proxy(rlx_gpu_link &link)
+{
+    if (link.returned > link.next)
+        return;
+    link.returned = link.next + 1;
+    store_relaxed(link.slots + RLX_CELL_WANTED, link.returned);
 }
 
 } // namespace rlx

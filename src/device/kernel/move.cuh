@@ -25,16 +25,6 @@ struct Move {
     MoveEnd ends[2 * RLX_MAX_ENDS]; /* the sources, then the destinations */
 };
 
-/* Whether a wait that began at `since` should end. A `since` of 0 starts the clock. */
-RLX_DEVICE bool must_stop(const rlx_gpu_rank &me, uint64_t &since)
-{
-    const uint64_t now = now_ns();
-    if (since == 0)
-        since = now;
-    return load_relaxed(me.stop) != 0 ||
-           static_cast<int64_t>(now - since) > static_cast<int64_t>(me.timeout_ns);
-}
-
 /* The stop word is across the bus, so a wait reads it only this often. */
 constexpr unsigned polls_per_check = 256;
 
@@ -169,10 +159,9 @@ struct Fetch {
         if (!e.packets)
             return true;
         const Address at = e.at + 2 * offset;
-        uint64_t since = 0;
         for (unsigned polls = 1;
              !have_flag(first, payload_flag) || !have_flag(second, payload_flag); polls++) {
-            if (polls % polls_per_check == 0 && must_stop(me, since))
+            if (polls % polls_per_check == 0 && load_relaxed(me.stop))
                 return false;
             relax();
             first = load_relaxed_pair(at);

@@ -55,14 +55,14 @@ static rlxResult_t judge(rlxComm_t comm)
 {
     const int me = comm->node.seat, n = comm->node.nseats;
     bool *mappable = comm->gpu->peers.mappable;
-    uint64_t words[2 * RLX_MAX_GPU_RANKS];
+    uint64_t words[2 * RLX_MAX_GPU_SEATS];
 
     RLX_TRY(rlx_runner_read(&comm->gpu->runner, words, word(comm, me, 0), 2 * sizeof *words * n));
     for (int peer = 0; peer < n; peer++) {
         if (mappable[peer] && (words[peer] != token(peer) || words[n + peer] != token(peer))) {
             RLX_WARN("peer access between the GPUs of rank %d and rank %d loses data, so they use "
                      "host memory; check the IOMMU and PCIe ACS settings",
-                     me, peer);
+                     comm->roster.rank, comm->node.ranks[peer]);
             mappable[peer] = false;
         }
     }
@@ -71,7 +71,7 @@ static rlxResult_t judge(rlxComm_t comm)
 
 rlxResult_t rlx_gpu_prove_links(rlxComm_t comm)
 {
-    rlx_bootstrap *b = &comm->bootstrap;
+    rlx_bootstrap *b = comm->node.bootstrap;
     const uint64_t mine = token(b->rank);
     if (b->nranks == 1)
         return exchange_tokens(comm);

@@ -76,6 +76,18 @@ static rlxResult_t find_capture(bundle *b)
 /* The same on all ranks of a communicator. */
 static uint64_t identity(rlxComm_t comm) { return comm->roster.identity; }
 
+/* Before the launch, which may not return until the proxy has served it. */
+static rlxResult_t alert_proxy(rlx_gpu_side *side, CUgraph graph)
+{
+    rlx_encoder *encoder = &side->runner.encoder;
+    if (!side->proxy.attached)
+        return rlxSuccess;
+    if (graph)
+        RLX_TRY(rlx_holders_add_graph(side->graph_holders, graph));
+    rlx_encoder_set_ticket(encoder, rlx_proxy_expect(&side->proxy, graph ? 0 : encoder->channels));
+    return rlxSuccess;
+}
+
 /* More blocks than the GPU holds go as several launches. Those split between communicators, which
  * all ranks have in the same order, so that none waits for one that is queued behind it. */
 static rlxResult_t launch_in_turns(const bundle *b)
@@ -99,6 +111,8 @@ static rlxResult_t launch_in_turns(const bundle *b)
                 rlxUnsupported,
                 "one stream has more ranks of a communicator than a launch can hold (%u)",
                 (unsigned)rlx_min(room, RLX_MAX_JOBS));
+        for (size_t i = 0; i < fitting; i++)
+            RLX_TRY(alert_proxy(m[i].comm->gpu, b->capture.graph));
         RLX_TRY(rlx_launch(runners, fitting, b->streams, b->nstreams, b->capture));
     }
     return rlxSuccess;

@@ -5,10 +5,12 @@
 
 static rlxResult_t open_locally(rlxComm_t comm, CUdevice *device)
 {
-    if (comm->roster.nranks > RLX_MAX_GPU_RANKS)
-        return RLX_REFUSE("a communicator with GPUs has at most %d ranks; for a host-only job set "
-                          "RLX_DEVICE=none",
-                          RLX_MAX_GPU_RANKS);
+    if (comm->roster.nranks > RLX_MAX_GPU_RANKS || comm->roster.layout.most > RLX_MAX_GPU_SEATS)
+        return RLX_REFUSE_AS(rlxErrorTopology,
+                             "a communicator with GPUs has at most %d ranks, and %d on a node; for "
+                             "a host-only job set "
+                             "RLX_DEVICE=none",
+                             RLX_MAX_GPU_RANKS, RLX_MAX_GPU_SEATS);
     rlx_gpu_regions_sweep();
     RLX_TRY(RLX_CU(CtxGetDevice, device));
     RLX_TRY(rlx_runner_open(&comm->gpu->runner, *device, &comm->settings));
@@ -19,12 +21,12 @@ static rlxResult_t prepare_runner(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
     const rlx_node *node = &comm->node;
+    const uint64_t seat =
+        side->board.device + ((char *)rlx_node_own_seat(node) - node->segment->base);
     const rlx_gpu_rank me = {
         .stop = side->board.device + offsetof(rlx_board, stop),
-        .faults =
-            side->board.device + ((char *)rlx_node_own_seat(node)->faults - node->segment->base),
-        .timeout_ns =
-            (uint64_t)(1e9 * (comm->settings.timeout < 1e9 ? comm->settings.timeout : 1e9)),
+        .faults = seat + offsetof(rlx_seat, faults),
+        .pulse = seat + offsetof(rlx_seat, pulses[rlxMemDevice]),
         .rank = comm->roster.rank,
         .nranks = comm->roster.nranks,
         .depth = side->links.geometry.depth,
@@ -60,27 +62,80 @@ static rlxResult_t open_arenas(rlxComm_t comm, bool *all_mappable)
     return rlx_gpu_peers_reconcile(&side->peers, b, all_mappable);
 }
 
+static rlxResult_t open_node_links(rlxComm_t comm, bool *all_mappable)
+{
+    RLX_TRY(open_arenas(comm, all_mappable));
+    return *all_mappable ? rlxSuccess
+                         : rlx_gpu_links_add_pinned(&comm->gpu->links, comm->node.bootstrap);
+}
+
+static void fail_communicator(void *comm, rlxResult_t result)
+{
+    rlx_health_fail(&((rlxComm_t)comm)->health, result);
+}
+
+static rlxResult_t open_gateway(rlxComm_t comm)
+{
+    rlx_gpu_side *side = comm->gpu;
+    RLX_TRY(rlx_gateway_open(&side->gateway, &comm->bootstrap, &comm->roster, &comm->settings,
+                             &side->links.geometry));
+    if (comm->roster.rank == 0)
+        RLX_INFO(
+            "GPU links to other nodes: %s through pinned memory, %u channels, slices of %u bytes",
+            side->gateway.messenger.network.api->name, side->links.geometry.channels,
+            side->links.geometry.slot_bytes[RLX_LINK_MAIN]);
+    side->graph_holders = malloc(sizeof *side->graph_holders);
+    if (!side->graph_holders)
+        return RLX_NO_MEMORY("a communicator");
+    atomic_init(side->graph_holders, 1);
+    side->proxy.gateway = &side->gateway;
+    side->proxy.node = &comm->node;
+    side->proxy.graph_holders = side->graph_holders;
+    side->proxy.fail = fail_communicator;
+    side->proxy.user = comm;
+    return rlx_proxy_attach(&side->proxy);
+}
+
+static rlx_gpu_link *new_link_table(rlxComm_t comm)
+{
+    return calloc((size_t)comm->roster.nranks * 2 * RLX_LINK_CLASSES, sizeof(rlx_gpu_link));
+}
+
 static rlxResult_t install_links(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
     const rlx_node *node = &comm->node;
-    rlx_gpu_link *table = malloc(2 * sizeof *table * comm->roster.nranks * RLX_LINK_CLASSES);
+    rlx_gpu_link *table = new_link_table(comm);
     rlxResult_t result = table ? rlxSuccess : RLX_NO_MEMORY("GPU links");
     for (unsigned channel = 0; result == rlxSuccess && channel < side->links.geometry.channels;
          channel++) {
         rlx_gpu_links_describe(&side->links, &side->peers, channel, table);
+        if (side->proxy.attached)
+            rlx_gateway_describe(&side->gateway, channel, table);
         result = rlx_runner_set_links(&side->runner, channel, table);
     }
     free(table);
 
-    for (int rank = node->seat + 1; rank < node->nseats; rank++)
+    for (int seat = node->seat + 1; seat < node->nseats; seat++)
         RLX_INFO("GPU link between rank %d and rank %d: %s, %u channels, slots of %u bytes",
-                 node->seat, rank,
-                 !side->peers.mappable[rank] ? "pinned host memory"
-                 : node->same_process[rank]  ? "peer pointers"
-                                             : "IPC",
+                 comm->roster.rank, node->ranks[seat], rlx_gpu_link_kind(&side->peers, seat),
                  side->links.geometry.channels, side->links.geometry.slot_bytes[RLX_LINK_MAIN]);
     return result;
+}
+
+/* Ends a stage that each node has gone through by itself, and lowers `*value` to the least on any.
+ */
+static rlxResult_t agree_on_least(rlxComm_t comm, const char *stage, rlxResult_t so_far, int *value)
+{
+    int *all;
+    if (comm->roster.layout.nodes == 1)
+        return so_far;
+    RLX_TRY(rlx_bootstrap_agree(&comm->bootstrap, stage, so_far));
+    RLX_TRY(rlx_bootstrap_allgather(&comm->bootstrap, value, sizeof *value, &all));
+    for (int rank = 0; rank < comm->roster.nranks; rank++)
+        *value = all[rank] < *value ? all[rank] : *value;
+    free(all);
+    return rlxSuccess;
 }
 
 static rlxResult_t open_side(rlxComm_t comm)
@@ -89,24 +144,29 @@ static rlxResult_t open_side(rlxComm_t comm)
     rlx_bootstrap *b = &comm->bootstrap;
     const rlx_settings *settings = &comm->settings;
     CUdevice device = 0;
-    bool all_mappable = false;
 
     RLX_TRY(rlx_bootstrap_agree(b, "loading the kernel", open_locally(comm, &device)));
     const rlx_gpu_card card = {.context = comm->binding.context,
                                .resident_blocks = side->runner.resident_blocks,
                                .max_blocks = settings->max_ctas,
                                .p2p_disable = settings->p2p_disable};
-    RLX_TRY(rlx_gpu_peers_open(&side->peers, b, &comm->node, device, card));
-    side->links.geometry =
-        rlx_geometry_device(&comm->roster.layout, settings, rlx_gpu_peers_channels(&side->peers));
+    rlxResult_t result =
+        rlx_gpu_peers_open(&side->peers, comm->node.bootstrap, &comm->node, device, card);
+    int channels = result == rlxSuccess ? rlx_gpu_peers_channels(&side->peers) : 0;
+    RLX_TRY(agree_on_least(comm, "counting channels", result, &channels));
+    side->links.geometry = rlx_geometry_device(&comm->roster.layout, settings, channels);
     RLX_TRY(rlx_bootstrap_agree(b, "allocating channels", prepare_runner(comm)));
-    RLX_TRY(open_arenas(comm, &all_mappable));
-    if (!all_mappable)
-        RLX_TRY(rlx_gpu_links_add_pinned(&side->links, b));
 
-    const rlx_topology topology = {comm->roster.layout, 1,
-                                   all_mappable ? RLX_FABRIC_GPU_PEER : RLX_FABRIC_GPU_PINNED,
-                                   side->links.geometry};
+    bool all_mappable = false;
+    result = open_node_links(comm, &all_mappable);
+    int mappable_everywhere = all_mappable;
+    RLX_TRY(agree_on_least(comm, "linking a node's GPUs", result, &mappable_everywhere));
+    if (comm->roster.layout.nodes > 1)
+        RLX_TRY(open_gateway(comm));
+
+    const rlx_topology topology = {
+        comm->roster.layout, 1, mappable_everywhere ? RLX_FABRIC_GPU_PEER : RLX_FABRIC_GPU_PINNED,
+        side->links.geometry};
     rlx_planner_init(&side->planner, &topology, settings, b->rank);
     return install_links(comm);
 }
@@ -121,6 +181,17 @@ rlxResult_t rlx_gpu_open(rlxComm_t comm)
     return rlx_driver_end_setup(open_side(comm));
 }
 
+static void close_gateway(rlxComm_t comm)
+{
+    rlx_gpu_side *side = comm->gpu;
+    const bool drained = rlx_proxy_drain(&side->proxy, comm->settings.timeout);
+    rlx_proxy_detach(&side->proxy);
+    if (!drained || atomic_load(&comm->node.board->stop))
+        rlx_messenger_shut(&side->gateway.messenger);
+    rlx_gateway_close(&side->gateway);
+    rlx_holders_drop(side->graph_holders);
+}
+
 void rlx_gpu_close(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
@@ -128,6 +199,7 @@ void rlx_gpu_close(rlxComm_t comm)
     if (side->runner.last_launch)
         rlx_cu.EventSynchronize(side->runner.last_launch);
 
+    close_gateway(comm);
     for (size_t i = 0; i < RLX_MAX_SEGMENTS; i++)
         rlx_gpu_region_close(&side->heap[i], &side->peers);
     rlx_gpu_links_close(&side->links, &side->peers);
@@ -141,26 +213,81 @@ void rlx_gpu_close(rlxComm_t comm)
     free(side);
 }
 
-rlxResult_t rlx_gpu_drain(rlxComm_t comm)
+static rlxResult_t wait_for_kernels(rlxComm_t comm)
 {
     RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
     return rlx_driver_end_setup(RLX_CU(EventSynchronize, comm->gpu->runner.last_launch));
 }
 
-void rlx_gpu_tend(rlxComm_t comm) { (void)comm; }
+rlxResult_t rlx_gpu_drain(rlxComm_t comm)
+{
+    RLX_TRY(wait_for_kernels(comm));
+    if (rlx_proxy_drain(&comm->gpu->proxy, comm->settings.timeout))
+        return rlxSuccess;
+    return RLX_FAIL(rlxTimeout,
+                    "rank %d waited %g s (RLX_TIMEOUT) for other nodes to take what its GPU sent",
+                    comm->roster.rank, comm->settings.timeout);
+}
+
+static void add_channel_traffic(rlxComm_t comm, const rlx_gpu_link *table, rlx_traffic *by_rank)
+{
+    const rlx_node *node = &comm->node;
+    const size_t count = (size_t)comm->roster.nranks * RLX_LINK_CLASSES;
+    for (size_t i = 0; i < count; i++) {
+        const int rank = (int)(i / RLX_LINK_CLASSES),
+                  seat = rlx_layout_local(&comm->roster.layout, rank);
+        rlx_traffic *t = &by_rank[rank];
+        t->seconds_waited += 1e-9 * (double)table[i].waited_ns;
+        if (rank == comm->roster.rank || rlx_roster_is_remote(&comm->roster, rank))
+            continue;
+        t->link = rlx_gpu_link_kind(&comm->gpu->peers, seat);
+        t->bytes_received += table[i].bytes;
+        t->bytes_sent += table[count + i].bytes;
+        t->slots_received += table[i].next - rlx_first_slot(seat, node->seat);
+        t->slots_sent += table[count + i].next - rlx_first_slot(node->seat, seat);
+    }
+}
+
+static rlxResult_t read_link_tables(rlxComm_t comm, rlx_traffic *by_rank)
+{
+    rlx_gpu_link *table = new_link_table(comm);
+    rlxResult_t result = table ? rlxSuccess : RLX_NO_MEMORY("GPU links");
+    for (unsigned i = 0; result == rlxSuccess && i < comm->gpu->links.geometry.channels; i++)
+        if ((result = rlx_runner_get_links(&comm->gpu->runner, i, table)) == rlxSuccess)
+            add_channel_traffic(comm, table, by_rank);
+    free(table);
+    return result;
+}
+
+rlxResult_t rlx_gpu_read_traffic(rlxComm_t comm, rlx_traffic *by_rank)
+{
+    RLX_TRY(wait_for_kernels(comm));
+    RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
+    RLX_TRY(rlx_driver_end_setup(read_link_tables(comm, by_rank)));
+    rlx_proxy_drain(&comm->gpu->proxy, 0); /* so that it has counted the last slices */
+    rlx_proxy_add_traffic(&comm->gpu->proxy, by_rank);
+    return rlxSuccess;
+}
+
+void rlx_gpu_tend(rlxComm_t comm)
+{
+    if (comm->roster.layout.nodes > 1)
+        rlx_proxy_tend(&comm->gpu->proxy);
+}
 
 const rlx_topology *rlx_gpu_topology(rlxComm_t comm) { return &comm->gpu->planner.topology; }
 
 static rlxResult_t install_region(rlxComm_t comm, size_t index)
 {
     const rlx_gpu_region *region = &comm->gpu->heap[index];
-    uint64_t distances[RLX_MAX_GPU_RANKS];
-    for (int rank = 0; rank < comm->node.nseats; rank++) {
-        if (comm->gpu->peers.mappable[rank] && !region->mapped[rank])
+    const rlx_node *node = &comm->node;
+    uint64_t distances[RLX_MAX_GPU_RANKS] = {0};
+    for (int seat = 0; seat < node->nseats; seat++) {
+        if (comm->gpu->peers.mappable[seat] && !region->mapped[seat])
             return RLX_FAIL(rlxUnhandledCudaError,
-                            "rank %d cannot open the symmetric memory of rank %d", comm->node.seat,
-                            rank);
-        distances[rank] = region->mapped[rank] - region->theirs[rank];
+                            "rank %d cannot open the symmetric memory of rank %d",
+                            comm->roster.rank, node->ranks[seat]);
+        distances[node->ranks[seat]] = region->mapped[seat] - region->theirs[seat];
     }
     return rlx_runner_set_distances(&comm->gpu->runner, RLX_REGION_HEAP + index, distances);
 }
@@ -169,12 +296,12 @@ static rlxResult_t grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint6
 {
     rlx_gpu_side *side = comm->gpu;
     rlx_gpu_region *region = &side->heap[index];
-    rlxResult_t result = rlx_gpu_region_allocate(region, &comm->bootstrap, &side->peers, bytes);
+    rlxResult_t result = rlx_gpu_region_allocate(region, comm->node.bootstrap, &side->peers, bytes);
     if (result == rlxSuccess)
-        result = rlx_gpu_region_map(region, &comm->bootstrap, &side->peers);
+        result = rlx_gpu_region_map(region, comm->node.bootstrap, &side->peers);
     if (result == rlxSuccess)
-        result =
-            rlx_bootstrap_agree(&comm->bootstrap, "growing the heap", install_region(comm, index));
+        result = install_region(comm, index);
+    result = rlx_bootstrap_agree(&comm->bootstrap, "growing the heap", result);
     if (result == rlxSuccess)
         *base = region->mapped[comm->node.seat];
     else
@@ -186,6 +313,8 @@ rlxResult_t rlx_gpu_grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint
 {
     const rlxResult_t entered = rlx_driver_begin_setup(comm->binding.context);
     if (entered != rlxSuccess)
-        return rlx_bootstrap_agree(&comm->bootstrap, "allocating GPU memory", entered);
+        return rlx_bootstrap_agree(
+            &comm->bootstrap, "growing the heap",
+            rlx_bootstrap_agree(comm->node.bootstrap, "allocating GPU memory", entered));
     return rlx_driver_end_setup(grow_heap(comm, index, bytes, base));
 }

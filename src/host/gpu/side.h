@@ -5,6 +5,7 @@
 #include "device/launch.h"
 #include "host/comm.h"
 #include "transport/gpu_link.h"
+#include "transport/proxy.h"
 
 struct rlx_gpu_side {
     rlx_runner runner;
@@ -13,6 +14,11 @@ struct rlx_gpu_side {
     rlx_gpu_links links;
     rlx_pinned board;
     rlx_gpu_region heap[RLX_MAX_SEGMENTS];
+
+    /* Only if there are other nodes. */
+    rlx_gateway gateway;
+    rlx_proxy_client proxy;
+    atomic_int *graph_holders;
 };
 
 /* Collective: runs the kernel once, to write to and read from each mapped arena, and marks the

@@ -1,0 +1,14 @@
+#ifndef RLX_BASE_TRAFFIC_H
+#define RLX_BASE_TRAFFIC_H
+
+#include <stdint.h>
+
+/* What one side of a rank has exchanged with one peer. */
+typedef struct {
+    const char *link; /* its kind, or the network's name; NULL for the rank itself */
+    uint64_t bytes_sent, bytes_received;
+    uint64_t slots_sent, slots_received;
+    double seconds_waited; /* in waits of more than some microseconds */
+} rlx_traffic;
+
+#endif

@@ -1,0 +1,114 @@
+#include "transport/network.h"
+
+#include "base/log.h"
+#include "transport/net/builtin.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    char ucx_version[24]; /* empty if it is not loaded */
+    unsigned char secret[sizeof((rlxNetSetup_t *)0)->secret];
+} card;
+
+static rlxResult_t fill_card(card *mine, const rlx_settings *settings, int rank)
+{
+    const char *why = "";
+    if (!settings->network && strcmp(settings->net, "tcp") != 0) {
+        if (rlx_net_ucx(&why))
+            snprintf(mine->ucx_version, sizeof mine->ucx_version, "%s", rlx_net_ucx_version());
+        else if (strcmp(settings->net, "ucx") == 0)
+            return RLX_BLAME(rlxUnsupported, rlxErrorNetwork, rank,
+                             "RLX_NET is ucx, but rank %d cannot use UCX: %s", rank, why);
+        else
+            RLX_INFO("rank %d cannot use UCX: %s", rank, why);
+    }
+    return rlx_random(mine->secret, sizeof mine->secret);
+}
+
+static rlxResult_t choose(rlx_network *network, const card *cards, const rlx_settings *settings)
+{
+    const int nranks = network->setup.nranks;
+    const char *why;
+    network->api = settings->network ? settings->network : &rlx_net_tcp;
+    for (int rank = 0; rank < nranks; rank++)
+        if (!*cards[rank].ucx_version)
+            return rlxSuccess;
+    for (int rank = 1; rank < nranks; rank++)
+        if (memcmp(cards->ucx_version, cards[rank].ucx_version, sizeof cards->ucx_version) != 0)
+            return RLX_FAIL(rlxMismatch,
+                            "rank 0 has UCX %.23s and rank %d has UCX %.23s: install one version "
+                            "on all nodes, or set RLX_NET=tcp",
+                            cards->ucx_version, rank, cards[rank].ucx_version);
+    network->api = rlx_net_ucx(&why);
+    return rlxSuccess;
+}
+
+static rlxResult_t start(rlx_network *network, const void **address, uint64_t *address_bytes)
+{
+    void *instance = NULL;
+    size_t bytes = 0;
+    RLX_TRY(network->api->open(network->api->context, &network->setup, &instance, address, &bytes));
+    network->instance = instance;
+    *address_bytes = bytes;
+    if (!instance || !*address || !bytes || bytes > RLX_NET_MAX_ADDRESS_BYTES)
+        return RLX_FAIL(
+            rlxInternalError,
+            "the network \"%.32s\" must open an instance with an address of 1 to %d bytes",
+            network->api->name, RLX_NET_MAX_ADDRESS_BYTES);
+    return rlxSuccess;
+}
+
+static rlxResult_t exchange_addresses(rlx_network *network, rlx_bootstrap *b, const void *address,
+                                      uint64_t bytes)
+{
+    char padded[RLX_NET_MAX_ADDRESS_BYTES] = {0};
+    uint64_t *sizes;
+    RLX_TRY(rlx_bootstrap_allgather(b, &bytes, sizeof bytes, &sizes));
+    for (int rank = 0; rank < b->nranks; rank++)
+        network->address_bytes = rlx_max(network->address_bytes, rlx_round_up(sizes[rank], 8));
+    network->address_bytes = rlx_min(network->address_bytes, sizeof padded);
+    free(sizes);
+    if (address)
+        memcpy(padded, address, bytes);
+    return rlx_bootstrap_allgather(b, padded, network->address_bytes, &network->addresses);
+}
+
+rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings)
+{
+    rlxNetSetup_t *setup = &network->setup;
+    card mine = {0}, *cards;
+    setup->size = sizeof *setup;
+    setup->rank = b->rank;
+    setup->nranks = b->nranks;
+    setup->interfaces = settings->ifname;
+
+    RLX_TRY(rlx_bootstrap_agree(b, "choosing a network", fill_card(&mine, settings, b->rank)));
+    RLX_TRY(rlx_bootstrap_allgather(b, &mine, sizeof mine, &cards));
+    memcpy(setup->secret, cards->secret, sizeof setup->secret);
+    const rlxResult_t chosen = choose(network, cards, settings);
+    free(cards);
+    RLX_TRY(chosen);
+
+    const void *address = NULL;
+    uint64_t bytes = 0;
+    RLX_TRY(rlx_bootstrap_agree(b, "opening the network", start(network, &address, &bytes)));
+    return exchange_addresses(network, b, address, bytes);
+}
+
+rlxResult_t rlx_network_connect(rlx_network *network, int peer)
+{
+    return network->api->connect(network->instance, peer,
+                                 network->addresses + peer * network->address_bytes,
+                                 network->address_bytes);
+}
+
+void rlx_network_shut(rlx_network *network, double seconds)
+{
+    if (network->instance)
+        network->api->close(network->instance, seconds);
+    free(network->addresses);
+    network->instance = NULL;
+    network->addresses = NULL;
+}

@@ -1,0 +1,25 @@
+/* One open instance of the network that a communicator uses, with every rank's address on it. */
+#ifndef RLX_TRANSPORT_NETWORK_H
+#define RLX_TRANSPORT_NETWORK_H
+
+#include "transport/control/bootstrap.h"
+
+#include <rlx/net.h>
+
+typedef struct {
+    const rlxNet_t *api;
+    void *instance; /* NULL once it is shut */
+    rlxNetSetup_t setup;
+    char *addresses; /* by rank */
+    size_t address_bytes;
+} rlx_network;
+
+/* Collective. The caller has set the callbacks in `setup`, and the rest is zeros. */
+rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings);
+
+rlxResult_t rlx_network_connect(rlx_network *network, int peer);
+
+/* Closes the instance, if it is open, giving what was sent `seconds` to get away. */
+void rlx_network_shut(rlx_network *network, double seconds);
+
+#endif

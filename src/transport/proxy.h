@@ -1,0 +1,46 @@
+/* The one thread in a process that polls all its gateways.
+ *
+ * A kernel cannot wake it. So it polls, backing off to a millisecond, while a launch is unfinished,
+ * a graph could be launched, or a slice is unsent. Otherwise it sleeps. */
+#ifndef RLX_TRANSPORT_PROXY_H
+#define RLX_TRANSPORT_PROXY_H
+
+#include "transport/gateway.h"
+#include "transport/node.h"
+
+/* Set the fields before `tickets`, and zero the rest. */
+typedef struct rlx_proxy_client {
+    rlx_gateway *gateway;
+    const rlx_node *node;
+    const atomic_int *graph_holders; /* above 1 while a graph has this rank's calls */
+
+    /* Called with the thread's last error set. It must set the board's stop word. */
+    void (*fail)(void *user, rlxResult_t result);
+    void *user;
+
+    uint64_t tickets;                       /* the launching thread's */
+    _Atomic uint64_t due[RLX_MAX_CHANNELS]; /* the last ticket that each channel has been given */
+    atomic_bool busy;                       /* the thread is polling it */
+    bool attached;
+    struct rlx_proxy_client *next;
+} rlx_proxy_client;
+
+rlxResult_t rlx_proxy_attach(rlx_proxy_client *client);
+
+/* Accepts a client that is not attached, as do the three after rlx_proxy_expect(). */
+void rlx_proxy_detach(rlx_proxy_client *client);
+
+/* Call before a launch of `channels` blocks, which end by showing the returned ticket in their
+ * beats. For a graph, raise its holders and pass 0. */
+uint64_t rlx_proxy_expect(rlx_proxy_client *client, unsigned channels);
+
+/* Waits until what the finished kernels sent has left, or the node has stopped. False if that takes
+ * more than `seconds`. */
+bool rlx_proxy_drain(rlx_proxy_client *client, double seconds);
+
+/* Lets the network catch up while the proxy leaves it alone. It waits for no peer. */
+void rlx_proxy_tend(rlx_proxy_client *client);
+
+void rlx_proxy_add_traffic(rlx_proxy_client *client, rlx_traffic *by_rank);
+
+#endif
