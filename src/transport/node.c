@@ -27,7 +27,7 @@ rlxResult_t rlx_node_open(rlx_node *node, const rlx_roster *roster, rlx_bootstra
                        .ranks = &layout->order[layout->first[number]],
                        .bootstrap = layout->nodes == 1 ? b : &node->own_tree};
     if (layout->nodes > 1)
-        RLX_TRY(rlx_bootstrap_split(&node->own_tree, b, number, 0, settings, rlxSuccess));
+        RLX_TRY(rlx_bootstrap_branch(&node->own_tree, b, number, node->ranks, settings));
     RLX_TRY(rlx_bootstrap_agree(node->bootstrap, "taking a seat", find_housemates(node)));
 
     const size_t bytes = sizeof(rlx_board) + node->nseats * sizeof(rlx_seat);

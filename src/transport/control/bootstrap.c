@@ -1,57 +1,19 @@
-#include "transport/control/bootstrap.h"
+#include "transport/control/tree.h"
 
-#include "base/clock.h"
-#include "transport/control/socket.h"
-
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-void rlx_bootstrap_close(rlx_bootstrap *b)
-{
-    if (!b->open)
-        return;
-    b->open = false;
-    rlx_socket_close(&b->parent);
-    for (int i = 0; i < b->nchildren; i++)
-        rlx_socket_close(&b->children[i]);
-}
-
-static int child_rank(const rlx_bootstrap *b, int i) { return b->rank + (1 << i); }
-static double deadline(const rlx_bootstrap *b) { return rlx_now() + b->timeout; }
-
-static rlxResult_t check(rlx_bootstrap *b, int peer, int errnum)
-{
-    if (!errnum)
-        return rlxSuccess;
-    rlx_bootstrap_close(b);
-    if (errnum == ETIMEDOUT)
-        return RLX_FAIL(rlxTimeout,
-                        "rank %d waited %g s (RLX_TIMEOUT) for rank %d, or a rank behind it, to "
-                        "set something up",
-                        b->rank, b->timeout, peer);
-    rlx_error_report(errnum, "rank %d lost its connection to rank %d", b->rank, peer);
-    return errnum == ECONNRESET ? rlxRemoteError : rlxSystemError;
-}
-
-static rlxResult_t from_child(rlx_bootstrap *b, int i, void *data, size_t bytes)
-{
-    return check(b, child_rank(b, i), rlx_socket_receive(b->children[i], data, bytes, deadline(b)));
-}
-
 /* Sends `up` to the parent, takes `down` from it, and hands that on to the children. */
-static rlxResult_t up_and_down(rlx_bootstrap *b, const void *up, size_t up_bytes, void *down,
-                               size_t down_bytes)
+static rlxResult_t up_and_down(rlx_bootstrap *b, rlx_listener *listener, const void *up,
+                               size_t up_bytes, void *down, size_t down_bytes)
 {
     if (b->rank > 0) {
-        const int parent = rlx_tree_parent(b->rank);
-        RLX_TRY(check(b, parent, rlx_socket_send(b->parent, up, up_bytes, deadline(b))));
-        RLX_TRY(check(b, parent, rlx_socket_receive(b->parent, down, down_bytes, deadline(b))));
+        RLX_TRY(rlx_tree_send(b, RLX_PARENT, up, up_bytes));
+        RLX_TRY(rlx_tree_receive(b, RLX_PARENT, listener, down, down_bytes));
     }
     for (int i = b->nchildren - 1; i >= 0; i--)
-        RLX_TRY(check(b, child_rank(b, i),
-                      rlx_socket_send(b->children[i], down, down_bytes, deadline(b))));
+        RLX_TRY(rlx_tree_send(b, i, down, down_bytes));
     return rlxSuccess;
 }
 
@@ -59,23 +21,32 @@ static rlxResult_t allgather(rlx_bootstrap *b, char *all, size_t bytes)
 {
     size_t gathered = 1;
     for (int i = 0; i < b->nchildren; i++) {
-        const size_t first = child_rank(b, i), count = rlx_min(1 << i, b->nranks - first);
-        RLX_TRY(from_child(b, i, all + first * bytes, count * bytes));
+        const size_t first = rlx_tree_neighbour(b, i), count = rlx_min(1 << i, b->nranks - first);
+        RLX_TRY(rlx_tree_receive(b, i, NULL, all + first * bytes, count * bytes));
         gathered += count;
     }
-    return up_and_down(b, all + b->rank * bytes, gathered * bytes, all, b->nranks * bytes);
+    return up_and_down(b, NULL, all + b->rank * bytes, gathered * bytes, all, b->nranks * bytes);
+}
+
+static rlxResult_t check_open(const rlx_bootstrap *b)
+{
+    if (b->open)
+        return rlxSuccess;
+    RLX_TRY(rlx_error_raise(&b->failure));
+    return RLX_FAIL(rlxInternalError, "rank %d has no connections to the other ranks", b->rank);
 }
 
 rlxResult_t rlx_bootstrap_allgather(rlx_bootstrap *b, const void *mine, size_t bytes, void *all)
 {
-    char *table = calloc(b->nranks, bytes);
-    rlxResult_t result = table ? rlxSuccess : RLX_NO_MEMORY("an exchange among the ranks");
+    char *table = NULL;
+    rlxResult_t result = check_open(b);
+    if (result == rlxSuccess && !(table = calloc(b->nranks, bytes)))
+        result = rlx_tree_fail(b, RLX_NO_MEMORY("an exchange among the ranks"));
     if (table) {
         memcpy(table + b->rank * bytes, mine, bytes);
         result = allgather(b, table, bytes);
     }
     if (result != rlxSuccess) {
-        rlx_bootstrap_close(b);
         free(table);
         table = NULL;
     }
@@ -84,57 +55,61 @@ rlxResult_t rlx_bootstrap_allgather(rlx_bootstrap *b, const void *mine, size_t b
 }
 
 typedef struct {
-    int rank;
     char stage[32];
-    rlx_error error;
+    rlx_error error; /* as the other ranks are to hear it */
 } vote;
+
+static rlxResult_t count_votes(rlx_bootstrap *b, rlx_listener *listener, vote *first)
+{
+    const int nranks = rlx_tree_trunk(b)->nranks;
+    for (int i = 0; i < b->nchildren; i++) {
+        vote child;
+        RLX_TRY(rlx_tree_receive(b, i, listener, &child, sizeof child));
+        if (first->error.result != rlxSuccess)
+            continue;
+        first->error = child.error;
+        rlx_error_bound(&first->error, nranks);
+        if (strncmp(child.stage, first->stage, sizeof child.stage) != 0 &&
+            first->error.result == rlxSuccess)
+            rlx_error_keep(&first->error,
+                           RLX_FAIL(rlxMismatch, "rank %d is in %s, but rank %d is in %.31s",
+                                    rlx_tree_name(b, b->rank), first->stage,
+                                    rlx_tree_name(b, rlx_tree_neighbour(b, i)), child.stage));
+    }
+    RLX_TRY(up_and_down(b, listener, first, sizeof *first, first, sizeof *first));
+    rlx_error_bound(&first->error, nranks);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_tree_agree(rlx_bootstrap *b, rlx_listener *listener, const char *stage,
+                           rlxResult_t mine)
+{
+    if (!b->open)
+        return mine != rlxSuccess ? mine : check_open(b);
+
+    rlx_error own = {0};
+    rlx_error_keep(&own, mine);
+    vote first = {.error = rlx_error_for_others(&own, rlx_tree_name(b, b->rank), stage)};
+    snprintf(first.stage, sizeof first.stage, "%s", stage);
+    const rlxResult_t result = count_votes(b, listener, &first);
+
+    /* What this rank held against another may be an effect of what broke the tree. */
+    if (result != rlxSuccess && (mine == rlxSuccess || mine == rlxRemoteError))
+        return result;
+    return mine != rlxSuccess ? rlx_error_raise(&own) : rlx_error_pass_on(&first.error);
+}
 
 rlxResult_t rlx_bootstrap_agree(rlx_bootstrap *b, const char *stage, rlxResult_t mine)
 {
-    if (!b->open)
-        return mine != rlxSuccess
-                   ? mine
-                   : RLX_FAIL(rlxRemoteError, "rank %d has lost its connections to the other ranks",
-                              b->rank);
-
-    vote own = {.rank = b->rank}, first;
-    snprintf(own.stage, sizeof own.stage, "%s", stage);
-    rlx_error_keep(&own.error, mine);
-    first = own;
-
-    rlxResult_t result = rlxSuccess;
-    for (int i = 0; i < b->nchildren && result == rlxSuccess; i++) {
-        vote child;
-        result = from_child(b, i, &child, sizeof child);
-        if (result != rlxSuccess || first.error.result != rlxSuccess)
-            continue;
-        if (child.error.result != rlxSuccess)
-            first = child;
-        else if (strncmp(child.stage, own.stage, sizeof own.stage) != 0)
-            rlx_error_keep(&first.error,
-                           RLX_FAIL(rlxMismatch, "rank %d is in %s, but rank %d is in %.31s",
-                                    b->rank, own.stage, child.rank, child.stage));
-    }
-    if (result == rlxSuccess)
-        result = up_and_down(b, &first, sizeof first, &first, sizeof first);
-
-    first.error.message[RLX_MESSAGE_BYTES - 1] = '\0';
-    if (mine != rlxSuccess)
-        return rlx_error_raise(&own.error);
-    if (result != rlxSuccess)
-        return result;
-    if (first.error.result == rlxSuccess || first.error.result == rlxMismatch)
-        return rlx_error_raise(&first.error);
-    return RLX_FAIL(rlxRemoteError, "rank %d failed in %s: %.400s", first.rank, stage,
-                    first.error.message);
+    return rlx_tree_agree(b, NULL, stage, mine);
 }
 
 rlxResult_t rlx_bootstrap_share_fd(rlx_bootstrap *b, int *fd)
 {
+    RLX_TRY(check_open(b));
     if (b->rank > 0)
-        RLX_TRY(
-            check(b, rlx_tree_parent(b->rank), rlx_socket_receive_fd(b->parent, fd, deadline(b))));
+        RLX_TRY(rlx_tree_receive_fd(b, fd));
     for (int i = b->nchildren - 1; i >= 0; i--)
-        RLX_TRY(check(b, child_rank(b, i), rlx_socket_send_fd(b->children[i], *fd, deadline(b))));
+        RLX_TRY(rlx_tree_send_fd(b, i, *fd));
     return rlxSuccess;
 }

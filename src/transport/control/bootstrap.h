@@ -1,7 +1,7 @@
 /* The ranks' sockets to each other, a binomial tree, for setting things up.
  *
- * Every exchange is collective and blocks. If one fails, the sockets are closed, so that the other
- * ranks fail too and do not wait. */
+ * Every exchange is collective and blocks. A rank that cannot go on with one tells its neighbours
+ * why and closes its sockets, and they do the same, so that all fail and name the same rank. */
 #ifndef RLX_TRANSPORT_CONTROL_BOOTSTRAP_H
 #define RLX_TRANSPORT_CONTROL_BOOTSTRAP_H
 
@@ -9,18 +9,24 @@
 
 #define RLX_MAX_CHILDREN 15
 
-typedef struct {
+typedef struct rlx_bootstrap {
     int rank, nranks;
     double timeout;
     const _Atomic uint64_t *stop; /* or NULL; once it is not 0, waits end with rlxAborted */
     bool open;
-    int parent; /* a socket; -1 on rank 0 */
+    rlx_error failure; /* why it was closed */
+    int parent;        /* a socket; -1 on rank 0 */
     int nchildren;
     int children[RLX_MAX_CHILDREN]; /* child i is rank + 2^i */
+
+    /* See rlx_bootstrap_branch(). */
+    struct rlx_bootstrap *trunk, *branch;
+    const int *names;
 } rlx_bootstrap;
 
-/* Joins through a root. With `patient`, a root that is not listening yet is waited for. A bootstrap
- * of all zeros may be closed, and so may one whose making failed. */
+/* Joins through a root. With `patient`, a root that is not listening yet is waited for. `b` comes
+ * as all zeros, but for `stop`. A bootstrap of all zeros may be closed, and so may one whose making
+ * failed. */
 rlxResult_t rlx_bootstrap_join(rlx_bootstrap *b, const rlx_ticket *ticket, int rank, int nranks,
                                const rlx_settings *settings, bool patient);
 
@@ -37,14 +43,20 @@ void rlx_bootstrap_excuse(const rlx_ticket *ticket, int rank, rlxResult_t result
 rlxResult_t rlx_bootstrap_split(rlx_bootstrap *b, rlx_bootstrap *parent, int color, int key,
                                 const rlx_settings *settings, rlxResult_t so_far);
 
+/* A split, in rank order, into groups that stay parts of `trunk`: its timeout and its stop apply,
+ * a failure closes both trees, and messages call rank i of `b` by its rank in the trunk,
+ * `names[i]`. Neither tree may move afterwards, and `b` is closed first. */
+rlxResult_t rlx_bootstrap_branch(rlx_bootstrap *b, rlx_bootstrap *trunk, int color,
+                                 const int *names, const rlx_settings *settings);
+
 void rlx_bootstrap_close(rlx_bootstrap *b);
 
 /* Returns every rank's `bytes` in `*all`, in rank order, for the caller to free. */
 rlxResult_t rlx_bootstrap_allgather(rlx_bootstrap *b, const void *mine, size_t bytes, void *all);
 
 /* A barrier that succeeds only if every rank's `mine` is a success. A rank that failed gets its own
- * result back, and the others hear of the lowest such rank. `stage` names the step, in a few words
- * that are compared among the ranks. */
+ * result back, and the others hear of the lowest such rank, or of the rank that it blames. `stage`
+ * names the step, in a few words that are compared among the ranks. */
 rlxResult_t rlx_bootstrap_agree(rlx_bootstrap *b, const char *stage, rlxResult_t mine);
 
 /* Gives every rank a copy of rank 0's descriptor. All must be on one node. */

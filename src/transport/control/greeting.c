@@ -1,5 +1,6 @@
 #include "transport/control/greeting.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { OPENING = 1, CHALLENGE, LETTER };
@@ -75,4 +76,22 @@ void rlx_error_bound(rlx_error *error, int nranks)
         error->cause.kind = rlxErrorNone;
     if (error->cause.origin > rlxOriginNetwork)
         error->cause.origin = rlxOriginNone;
+}
+
+rlx_error rlx_error_for_others(const rlx_error *own, int rank, const char *stage)
+{
+    if (own->result == rlxSuccess || own->result == rlxRemoteError || own->result == rlxMismatch ||
+        (own->result == rlxTimeout && own->cause.kind == rlxErrorRank))
+        return *own;
+    rlx_error told = {rlxRemoteError, .cause = rlx_cause_from(rank, own)};
+    snprintf(told.message, sizeof told.message, "rank %d failed in %.40s: %.400s", rank, stage,
+             own->message);
+    return told;
+}
+
+rlxResult_t rlx_error_pass_on(const rlx_error *error)
+{
+    if (error->result == rlxSuccess)
+        return rlxSuccess;
+    return RLX_FAIL_FOR(error->result, error->cause, "%s", error->message);
 }

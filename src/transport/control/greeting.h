@@ -70,4 +70,11 @@ uint64_t rlx_keyed_hash(const rlx_secret *secret, const void *data, size_t bytes
 /* Makes an error that came from another process safe to use, among `nranks` ranks. */
 void rlx_error_bound(rlx_error *error, int nranks);
 
+/* `own`, which happened on `rank` in `stage`, as the others should hear it. An error that is
+ * already about other ranks stays as it is. */
+rlx_error rlx_error_for_others(const rlx_error *own, int rank, const char *stage);
+
+/* Logs another rank's error, and makes it this thread's. */
+rlxResult_t rlx_error_pass_on(const rlx_error *error);
+
 #endif

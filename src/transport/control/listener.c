@@ -274,17 +274,23 @@ int rlx_listener_accept(rlx_listener *listener, double deadline, rlx_greeting *g
     return 0;
 }
 
+void rlx_listener_serve(rlx_listener *listener)
+{
+    bool busy;
+    if (serve(listener, 0, &busy))
+        rlx_sleep(1e-3); /* it stays readable, so its caller would spin */
+}
+
 int rlx_listener_greet(rlx_listener *own, const rlx_address *to, uint64_t node,
                        const rlx_greeting *greeting, double deadline, int *fd)
 {
     rlx_dial dial;
     int errnum;
-    bool busy;
     rlx_dial_start(&dial, to, node, greeting);
     while ((errnum = rlx_dial_advance(&dial, own ? own->epoll : -1, deadline, fd)) == EINPROGRESS &&
            rlx_now() < deadline)
-        if (own && serve(own, 0, &busy))
-            rlx_sleep(1e-3);
+        if (own)
+            rlx_listener_serve(own);
     rlx_dial_cancel(&dial);
     return errnum == EINPROGRESS ? ETIMEDOUT : errnum;
 }

@@ -21,8 +21,10 @@ int rlx_listener_accept(rlx_listener *listener, double deadline, rlx_greeting *g
  * poll, since greetings that have been read already do not show. */
 int rlx_listener_fd(const rlx_listener *listener);
 
-/* rlx_greet(), while callers of `own` (or NULL) are answered, so that two threads may call each
- * other. Their greetings are kept for rlx_listener_accept(). */
+/* Answers callers without blocking. Their greetings are kept for rlx_listener_accept(). */
+void rlx_listener_serve(rlx_listener *listener);
+
+/* rlx_greet(), while `own` (or NULL) is served, so that two threads may call each other. */
 int rlx_listener_greet(rlx_listener *own, const rlx_address *to, uint64_t node,
                        const rlx_greeting *greeting, double deadline, int *fd);
 

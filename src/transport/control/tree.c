@@ -1,0 +1,325 @@
+#include "transport/control/tree.h"
+
+#include "base/clock.h"
+#include "transport/control/socket.h"
+
+#include <errno.h>
+#include <math.h>
+#include <poll.h>
+
+/* A rank that waits says so to its other neighbours, so that only the one next to a silent rank
+ * runs out of time. The number is limited, so that ranks that wait for each other still do. */
+#define FIRST_SIGN_SECONDS 0.25
+#define SIGNS 5
+
+/* For the rest of a small frame that has begun to arrive. */
+#define FRAME_SECONDS 1
+
+/* For the cause of a neighbour's stop to get here too. */
+#define STOP_SECONDS 1
+
+void rlx_tree_init(rlx_bootstrap *b, int rank, int nranks, double timeout)
+{
+    *b = (rlx_bootstrap){.rank = rank,
+                         .nranks = nranks,
+                         .timeout = timeout,
+                         .stop = b->stop,
+                         .open = true,
+                         .parent = -1};
+    for (int step = 1; !(rank & step) && rank + step < nranks; step *= 2)
+        b->children[b->nchildren++] = -1;
+}
+
+bool rlx_tree_take_child(rlx_bootstrap *b, const rlx_greeting *call, int *fd)
+{
+    for (int i = 0; call->kind == RLX_GREET_CHILD && i < b->nchildren; i++) {
+        if (call->rank == rlx_tree_neighbour(b, i) && b->children[i] < 0) {
+            b->children[i] = *fd;
+            *fd = -1;
+            return true;
+        }
+    }
+    return false;
+}
+
+int rlx_tree_missing_child(const rlx_bootstrap *b)
+{
+    for (int i = 0; i < b->nchildren; i++)
+        if (b->children[i] < 0)
+            return i;
+    return RLX_NOBODY;
+}
+
+static int socket_of(const rlx_bootstrap *b, int neighbour)
+{
+    return neighbour == RLX_PARENT ? b->parent : b->children[neighbour];
+}
+
+static int name_of(const rlx_bootstrap *b, int neighbour)
+{
+    return rlx_tree_name(b, rlx_tree_neighbour(b, neighbour));
+}
+
+static void close_sockets(rlx_bootstrap *b)
+{
+    if (!b->open)
+        return;
+    b->open = false;
+    rlx_socket_close(&b->parent);
+    for (int i = 0; i < b->nchildren; i++)
+        rlx_socket_close(&b->children[i]);
+}
+
+void rlx_bootstrap_close(rlx_bootstrap *b)
+{
+    close_sockets(b);
+    if (b->trunk)
+        b->trunk->branch = NULL;
+    b->trunk = NULL;
+}
+
+int rlx_tree_signal(int fd, rlx_frame_kind kind)
+{
+    const rlx_frame frame = {kind, 0};
+    return rlx_socket_send(fd, &frame, sizeof frame, rlx_now() + FRAME_SECONDS);
+}
+
+/* Leaves out the rank called `but`, and those that are not reading. */
+static void tell_neighbours(const rlx_bootstrap *b, int but, const void *data, size_t bytes)
+{
+    for (int i = RLX_PARENT; b && b->open && i < b->nchildren; i++) {
+        struct pollfd p = {.fd = socket_of(b, i), .events = POLLOUT};
+        if (p.fd >= 0 && name_of(b, i) != but && poll(&p, 1, 0) > 0)
+            rlx_socket_send(p.fd, data, bytes, rlx_now() + FRAME_SECONDS);
+    }
+}
+
+static rlx_bootstrap *other_tree(const rlx_bootstrap *b) { return b->trunk ? b->trunk : b->branch; }
+
+rlxResult_t rlx_tree_check_stop(const rlx_bootstrap *b)
+{
+    const int me = rlx_tree_name(b, b->rank);
+    if (!rlx_tree_is_stopped(b))
+        return rlxSuccess;
+    return RLX_BLAME(rlxAborted, rlxErrorRank, me,
+                     "rank %d gave up setting up, as its communicator failed or was aborted", me);
+}
+
+rlxResult_t rlx_tree_fail(rlx_bootstrap *b, rlxResult_t result)
+{
+    if (result == rlxSuccess || !b->open)
+        return result;
+    rlx_error own = {0};
+    rlx_error_keep(&own, result);
+    const struct {
+        rlx_frame frame;
+        rlx_error error;
+    } news = {{RLX_FRAME_FAILURE, sizeof own},
+              result == rlxAborted
+                  ? own
+                  : rlx_error_for_others(&own, rlx_tree_name(b, b->rank), "setup")};
+
+    rlx_bootstrap *trees[] = {b, other_tree(b)};
+    for (int i = 0; i < 2 && trees[i]; i++) {
+        tell_neighbours(trees[i], RLX_NO_RANK, &news, sizeof news.frame + sizeof news.error);
+        close_sockets(trees[i]);
+    }
+    /* A neighbour's stop says nothing of who is at fault, but this rank's own will. */
+    const double deadline = rlx_now() + STOP_SECONDS;
+    while (result == rlxAborted && rlx_tree_trunk(b)->stop && !rlx_tree_is_stopped(b) &&
+           rlx_now() < deadline)
+        rlx_sleep(1e-3);
+    if (result == rlxAborted && !rlx_tree_is_stopped(b))
+        own.result = rlxRemoteError;
+    for (int i = 0; i < 2 && trees[i]; i++)
+        trees[i]->failure = own;
+    return rlx_error_raise(&own);
+}
+
+rlxResult_t rlx_tree_report_late(const rlx_bootstrap *b, int neighbour)
+{
+    const int late = name_of(b, neighbour);
+    return RLX_BLAME(rlxTimeout, rlxErrorRank, late,
+                     "rank %d is late, stopped or cut off: its neighbour waited %g s (RLX_TIMEOUT) "
+                     "for it to set something up",
+                     late, rlx_tree_trunk(b)->timeout);
+}
+
+static bool skip(int fd, uint64_t bytes, double deadline)
+{
+    char sink[4096];
+    for (; bytes; bytes -= rlx_min(bytes, sizeof sink))
+        if (rlx_now() > deadline || rlx_socket_receive(fd, sink, rlx_min(bytes, sizeof sink), 0))
+            return false;
+    return true;
+}
+
+/* Looks through what is left on a connection that has ended. */
+static bool find_failure(int fd, rlx_frame *frame)
+{
+    const double deadline = rlx_now() + FRAME_SECONDS;
+    while (rlx_now() < deadline && rlx_socket_receive(fd, frame, sizeof *frame, 0) == 0) {
+        if (frame->kind == RLX_FRAME_FAILURE)
+            return true;
+        if (!skip(fd, frame->bytes, deadline))
+            break;
+    }
+    return false;
+}
+
+rlxResult_t rlx_tree_explain(const rlx_bootstrap *b, int from, const rlx_frame *frame, int errnum)
+{
+    const int fd = socket_of(b, from), peer = name_of(b, from), me = rlx_tree_name(b, b->rank);
+    rlx_frame last;
+    rlx_error theirs;
+    if (errnum == EMFILE || errnum == ENOMEM || errnum == ENOBUFS || errnum == ETOOMANYREFS)
+        return RLX_FAIL_ERRNO(errnum, "rank %d cannot use its connection to rank %d", me, peer);
+    if (!frame && find_failure(fd, &last))
+        frame = &last;
+    if (frame && frame->kind == RLX_FRAME_FAILURE && frame->bytes == sizeof theirs &&
+        !rlx_socket_receive(fd, &theirs, sizeof theirs, rlx_now() + FRAME_SECONDS) &&
+        theirs.result != rlxSuccess) {
+        rlx_error_bound(&theirs, rlx_tree_trunk(b)->nranks);
+        return rlx_error_pass_on(&theirs);
+    }
+    if (frame && frame->kind != RLX_FRAME_FAILURE)
+        return RLX_BLAME(rlxMismatch, rlxErrorBadData, peer,
+                         "rank %d and rank %d are setting up different things: make the same calls "
+                         "in the same order on all ranks",
+                         me, peer);
+    return RLX_BLAME_STATUS(rlxRemoteError, rlxErrorRank, peer, rlxOriginErrno, errnum,
+                            "rank %d was lost while the ranks were setting up", peer);
+}
+
+static rlxResult_t lose(rlx_bootstrap *b, int from, const rlx_frame *frame, int errnum)
+{
+    const rlxResult_t stopped = rlx_tree_check_stop(b);
+    return rlx_tree_fail(b, stopped ? stopped : rlx_tree_explain(b, from, frame, errnum));
+}
+
+static rlxResult_t check_clocks(const rlx_bootstrap *b, int awaited, rlx_wait *wait)
+{
+    const double now = rlx_now(), timeout = rlx_tree_trunk(b)->timeout;
+    RLX_TRY(rlx_tree_check_stop(b));
+    if (!wait->since)
+        wait->since = now;
+    if (!wait->next_sign)
+        wait->next_sign = now + fmin(FIRST_SIGN_SECONDS, timeout / 4);
+    if (now >= wait->next_sign && wait->signs++ < SIGNS) {
+        const rlx_frame sign = {RLX_FRAME_WAITING, 0};
+        const int but = awaited == RLX_NOBODY ? RLX_NO_RANK : name_of(b, awaited);
+        tell_neighbours(b, but, &sign, sizeof sign);
+        tell_neighbours(other_tree(b), but, &sign, sizeof sign);
+        wait->next_sign = now + timeout / 2;
+    }
+    return awaited != RLX_NOBODY && now - wait->since > timeout ? rlx_tree_report_late(b, awaited)
+                                                                : rlxSuccess;
+}
+
+/* Until `awaited` has `events`, or for a tick. While this rank has yet to hear, no neighbour can
+ * have finished the exchange, so one that has hung up has failed. */
+static rlxResult_t await(rlx_bootstrap *b, int awaited, short events, rlx_listener *listener,
+                         rlx_wait *wait)
+{
+    struct pollfd all[RLX_MAX_CHILDREN + 2], *fds = all + 2;
+    RLX_TRY(rlx_tree_fail(b, check_clocks(b, awaited, wait)));
+    all[0] = (struct pollfd){.fd = listener ? rlx_listener_fd(listener) : -1, .events = POLLIN};
+    for (int i = RLX_PARENT; i < b->nchildren; i++)
+        fds[i] = (struct pollfd){.fd = i == awaited || events == POLLIN ? socket_of(b, i) : -1,
+                                 .events = (short)(i == awaited ? events : POLLRDHUP)};
+    poll(all, b->nchildren + 2, awaited == RLX_NOBODY ? 0 : (int)(1e3 * RLX_TICK_SECONDS));
+    if (all[0].revents)
+        rlx_listener_serve(listener);
+    if (awaited != RLX_NOBODY && fds[awaited].revents)
+        return rlxSuccess;
+    for (int i = RLX_PARENT; i < b->nchildren; i++)
+        if (fds[i].revents)
+            return lose(b, i, NULL, ECONNRESET);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_tree_tend(rlx_bootstrap *b, rlx_wait *wait)
+{
+    return await(b, RLX_NOBODY, POLLIN, NULL, wait);
+}
+
+static rlxResult_t send_frame(rlx_bootstrap *b, int to, rlx_frame frame, const void *data,
+                              size_t bytes)
+{
+    const int fd = socket_of(b, to);
+    rlx_wait wait = {0};
+    for (size_t done = 0; done < sizeof frame + bytes;) {
+        const size_t head = rlx_min(done, sizeof frame);
+        struct iovec parts[] = {{(char *)&frame + head, sizeof frame - head},
+                                {(char *)data + (done - head), bytes - (done - head)}};
+        const ssize_t sent =
+            sendmsg(fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
+        if (sent > 0) {
+            done += sent;
+            wait.since = 0;
+        } else if (errno == EAGAIN || errno == EINTR) {
+            RLX_TRY(await(b, to, POLLOUT, NULL, &wait));
+        } else {
+            return lose(b, to, NULL, errno == EPIPE ? ECONNRESET : errno);
+        }
+    }
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_tree_send(rlx_bootstrap *b, int to, const void *data, size_t bytes)
+{
+    return send_frame(b, to, (rlx_frame){RLX_FRAME_DATA, bytes}, data, bytes);
+}
+
+static rlxResult_t receive(rlx_bootstrap *b, int from, rlx_listener *listener, rlx_wait *wait,
+                           void *data, size_t bytes)
+{
+    for (size_t done = 0, before = 0;; before = done) {
+        const int errnum = rlx_socket_read(socket_of(b, from), data, bytes, &done);
+        if (done > before)
+            wait->since = 0;
+        if (errnum != EAGAIN)
+            return errnum ? lose(b, from, NULL, errnum) : rlxSuccess;
+        RLX_TRY(await(b, from, POLLIN, listener, wait));
+    }
+}
+
+/* A length from the wire is only ever compared with the one that is due. */
+static rlxResult_t expect(rlx_bootstrap *b, int from, rlx_listener *listener, rlx_wait *wait,
+                          rlx_frame due)
+{
+    rlx_frame frame;
+    do
+        RLX_TRY(receive(b, from, listener, wait, &frame, sizeof frame));
+    while (frame.kind == RLX_FRAME_WAITING && frame.bytes == 0);
+    return frame.kind == due.kind && frame.bytes == due.bytes ? rlxSuccess
+                                                              : lose(b, from, &frame, 0);
+}
+
+rlxResult_t rlx_tree_receive(rlx_bootstrap *b, int from, rlx_listener *listener, void *data,
+                             size_t bytes)
+{
+    rlx_wait wait = {0};
+    RLX_TRY(expect(b, from, listener, &wait, (rlx_frame){RLX_FRAME_DATA, bytes}));
+    return receive(b, from, listener, &wait, data, bytes);
+}
+
+rlxResult_t rlx_tree_send_fd(rlx_bootstrap *b, int to, int passed)
+{
+    rlx_wait wait = {0};
+    int errnum;
+    RLX_TRY(send_frame(b, to, (rlx_frame){RLX_FRAME_FD, 1}, "", 0));
+    while ((errnum = rlx_socket_send_fd(b->children[to], passed, 0)) == ETIMEDOUT)
+        RLX_TRY(await(b, to, POLLOUT, NULL, &wait));
+    return errnum ? lose(b, to, NULL, errnum) : rlxSuccess;
+}
+
+rlxResult_t rlx_tree_receive_fd(rlx_bootstrap *b, int *passed)
+{
+    rlx_wait wait = {0};
+    int errnum;
+    RLX_TRY(expect(b, RLX_PARENT, NULL, &wait, (rlx_frame){RLX_FRAME_FD, 1}));
+    while ((errnum = rlx_socket_receive_fd(b->parent, passed, 0)) == ETIMEDOUT)
+        RLX_TRY(await(b, RLX_PARENT, POLLIN, NULL, &wait));
+    return errnum ? lose(b, RLX_PARENT, NULL, errnum) : rlxSuccess;
+}
