@@ -1,4 +1,4 @@
-# Finds the optional dependencies, and sets RLX_HAVE_CUDA, RLX_HAVE_MPI and RLX_HAVE_GTEST.
+# Finds the optional dependencies, and sets RLX_HAVE_CUDA, _UCX, _MPI and _GTEST.
 
 find_package(Threads REQUIRED)
 
@@ -10,6 +10,24 @@ if(RLX_WITH_CUDA)
     set(RLX_HAVE_CUDA ON)
     set(cuda_found "${CUDAToolkit_VERSION}")
     include(cmake/Kernels.cmake)
+  endif()
+endif()
+
+# Only the headers: the library is loaded at run time.
+set(RLX_HAVE_UCX OFF)
+set(ucx_found "no: TCP between nodes")
+if(RLX_WITH_UCX)
+  find_path(RLX_UCX_INCLUDE_DIR ucp/api/ucp_version.h DOC "The folder with UCX's headers")
+  if(RLX_UCX_INCLUDE_DIR)
+    file(STRINGS ${RLX_UCX_INCLUDE_DIR}/ucp/api/ucp_version.h ucx_version
+         REGEX "^#define UCP_API_(MAJOR|MINOR) ")
+    string(REGEX MATCHALL "[0-9]+" ucx_version "${ucx_version}")
+    list(JOIN ucx_version "." ucx_version)
+    set(ucx_found "no: ${ucx_version} is older than 1.13")
+    if(ucx_version VERSION_GREATER_EQUAL 1.13)
+      set(RLX_HAVE_UCX ON)
+      set(ucx_found "${ucx_version}, ${RLX_UCX_INCLUDE_DIR}")
+    endif()
   endif()
 endif()
 
@@ -46,5 +64,6 @@ endif()
 
 message(STATUS "rlx ${PROJECT_VERSION}, ${CMAKE_BUILD_TYPE}")
 message(STATUS "  CUDA toolkit: ${cuda_found}")
+message(STATUS "  UCX:          ${ucx_found}")
 message(STATUS "  MPI:          ${mpi_found}")
 message(STATUS "  GoogleTest:   ${gtest_found}")

@@ -38,12 +38,13 @@ install_packages() {
         apt-get -qq install --yes --no-install-recommends "${missing[@]}"
 }
 
-# Installs what a build needs, and the named packages. An MPI or a CMake that came from elsewhere
-# is kept. The CUDA toolkit is used if it is there, and never installed.
+# Installs what a build needs, and the named packages. An MPI, UCX or CMake that came from
+# elsewhere is kept. The CUDA toolkit is used if it is there, and never installed.
 install_build_packages() {
-    local packages=(gcc g++ libc6-dev make pkg-config "$@")
+    local packages=(gcc g++ libc6-dev make pkg-config iproute2 "$@")
 
     command -v cmake >/dev/null || packages+=(cmake)
+    has_ucx_headers || packages+=(libucx-dev)
     if ! command -v mpirun >/dev/null || ! has_mpi_headers; then
         packages+=(openmpi-bin libopenmpi-dev)
     fi
@@ -53,6 +54,10 @@ install_build_packages() {
 # Debian's mpicc comes in another package than the headers that it needs.
 has_mpi_headers() {
     echo '#include <mpi.h>' | mpicc -E -x c - >/dev/null 2>&1
+}
+
+has_ucx_headers() {
+    echo '#include <ucp/api/ucp.h>' | cc -E -x c - >/dev/null 2>&1
 }
 
 # Configures the optimised build; the arguments go to CMake.

@@ -1,0 +1,88 @@
+/* What the parts of the UCX network share. An instance is one worker, and a message is one active
+ * message: copied out of UCX's buffer if it is small, and else fetched by rendezvous. */
+#ifndef RLX_TRANSPORT_NET_UCX_H
+#define RLX_TRANSPORT_NET_UCX_H
+
+#include "base/vector.h"
+#include "transport/net/ucx_library.h"
+
+#include <rlx/net.h>
+
+typedef struct rlx_ucx rlx_ucx;
+
+typedef struct {
+    rlx_ucx *ucx;
+    int rank;
+    ucp_ep_h endpoint;   /* NULL until either side connects */
+    void *address;       /* from its introduction, until the endpoint is made */
+    ucs_status_t status; /* of the first failure */
+    bool lost;           /* rlx has been told of that */
+    bool unflushed;
+    uint64_t proof_to, proof_from;
+} rlx_ucx_peer;
+
+/* The header of an active message. Whoever reaches UCX's port can send one. */
+typedef struct {
+    uint64_t proof;
+    uint32_t from;
+    uint32_t introduces; /* the data is the sender's address, and not for rlx */
+    char header[RLX_NET_HEADER_BYTES];
+} rlx_ucx_envelope;
+
+/* A transfer that UCX has not finished. */
+typedef struct rlx_ucx_transfer {
+    struct rlx_ucx_transfer *next_free;
+    rlx_ucx_peer *peer;
+    void *token;
+    rlx_ucx_envelope envelope;
+} rlx_ucx_transfer;
+
+typedef struct {
+    ucp_mem_h memory;
+    void *key;
+} rlx_ucx_region;
+
+struct rlx_ucx {
+    const rlxNetSetup_t *setup;
+    ucp_context_h context;
+    ucp_worker_h worker;
+    ucp_address_t *address;
+    size_t address_bytes;
+    int events;
+    bool idle;    /* the worker had nothing to do, and has been given nothing since */
+    bool closing; /* rlx hears no more */
+    bool starved; /* a callback ran out of memory */
+    int closing_requests;
+    rlx_ucx_complaint complaint;
+
+    rlx_ucx_peer **peers;               /* by rank; NULL until used */
+    RLX_VECTOR(rlx_ucx_peer *) changed; /* introduced or failed in a callback; has room for all */
+    size_t npeers;
+
+    RLX_VECTOR(rlx_ucx_transfer *) transfers;
+    rlx_ucx_transfer *free_transfers;
+    RLX_VECTOR(rlx_ucx_region) regions;
+    RLX_VECTOR(ucp_rkey_h) remotes;
+};
+
+/* ucx.c */
+
+/* Makes it at first use; NULL if there is no memory. */
+rlx_ucx_peer *rlx_ucx_find_peer(rlx_ucx *ucx, int rank);
+uint64_t rlx_ucx_proof(const rlx_ucx *ucx, uint64_t from, uint64_t to);
+
+/* progress() will deal with the peer's address or status. */
+void rlx_ucx_note_change(rlx_ucx_peer *peer);
+void rlx_ucx_fail(rlx_ucx_peer *peer, ucs_status_t status);
+
+/* ucx_transfer.c */
+
+ucs_status_t rlx_ucx_on_message(void *net, const void *header, size_t header_bytes, void *data,
+                                size_t bytes, const ucp_am_recv_param_t *param);
+rlxResult_t rlx_ucx_introduce(rlx_ucx_peer *peer);
+rlxResult_t rlx_ucx_send(void *net, int rank, const void *header, const rlxNetBuffer_t *buffer);
+rlxResult_t rlx_ucx_put(void *net, int rank, void *remote, uint64_t to, const rlxNetBuffer_t *from);
+rlxResult_t rlx_ucx_get(void *net, int rank, void *remote, uint64_t from, const rlxNetBuffer_t *to);
+rlxResult_t rlx_ucx_flush(void *net, int rank, void *token);
+
+#endif
