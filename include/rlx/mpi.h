@@ -1,10 +1,11 @@
-/* Making an rlx communicator from an MPI one.
+/* Making an rlx communicator from an MPI one, and letting MPI carry its data between nodes.
  *
  * These functions are compiled into the program, against its own MPI, so librlx links none. */
 #ifndef RLX_MPI_H
 #define RLX_MPI_H
 
 #include <mpi.h>
+#include <rlx/mpi_net.h>
 #include <rlx/rlx.h>
 
 #ifdef __cplusplus
@@ -67,6 +68,81 @@ static inline rlxResult_t rlxGetLocalRankMPI(int *localRank, MPI_Comm mpi)
     MPI_Comm_rank(node, localRank);
     MPI_Comm_free(&node);
     return rlxSuccess;
+}
+
+/** Make a network that sends through MPI, to be given as `config.network`. All ranks of `mpi` call
+ * this. It serves any number of rlx communicators among their processes, and uses a duplicate of
+ * `mpi`. What happens when a process dies is MPI's affair.
+ *
+ * @retval rlxInvalidUsage MPI was not started with MPI_THREAD_MULTIPLE. */
+static inline rlxResult_t rlxNetCreateMPI(rlxNet_t *net, MPI_Comm mpi)
+{
+    rlxMPIContext_t *context;
+    MPI_Comm comm;
+    int level = MPI_THREAD_SINGLE, found = 0, *maxTag = NULL;
+    const rlxResult_t usable = rlxCheckMPI(mpi);
+
+    if (!net)
+        return rlxSetLastError(rlxInvalidArgument, "rlxNetCreateMPI: net is NULL");
+    memset(net, 0, sizeof *net);
+    if (usable != rlxSuccess)
+        return usable;
+    MPI_Query_thread(&level);
+    if (MPI_Allreduce(MPI_IN_PLACE, &level, 1, MPI_INT, MPI_MIN, mpi) != MPI_SUCCESS)
+        return rlxSetLastError(rlxSystemError, "MPI_Allreduce of the thread level failed");
+    if (level < MPI_THREAD_MULTIPLE)
+        return rlxSetLastError(rlxInvalidUsage,
+                               "the MPI network is called by rlx's own threads: start MPI on every "
+                               "rank with MPI_Init_thread and MPI_THREAD_MULTIPLE");
+    if (MPI_Comm_dup(mpi, &comm) != MPI_SUCCESS)
+        return rlxSetLastError(rlxSystemError, "MPI_Comm_dup failed");
+    if (!(context = (rlxMPIContext_t *)calloc(1, sizeof *context))) {
+        MPI_Comm_free(&comm);
+        return rlxMPINoMemory();
+    }
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(comm, &context->process);
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &maxTag, &found);
+    context->comm = comm;
+    context->maxTag = found ? *maxTag : 32767;
+    pthread_mutex_init(&context->lock, NULL);
+
+    net->size = sizeof *net;
+    net->name = "mpi";
+    net->context = context;
+    net->open = rlxMPIOpen;
+    net->connect = rlxMPIConnect;
+    net->registerMemory = rlxMPIRegister;
+    net->send = rlxMPISend;
+    net->progress = rlxMPIProgress;
+    net->close = rlxMPIClose;
+    return rlxSuccess;
+}
+
+/** All ranks that made `net` call this, after destroying its communicators and before
+ * MPI_Finalize. It accepts one whose creation failed. */
+static inline rlxResult_t rlxNetDestroyMPI(rlxNet_t *net)
+{
+    rlxMPIContext_t *context = net ? (rlxMPIContext_t *)net->context : NULL;
+    rlxResult_t result;
+    int used;
+
+    if (!context)
+        return rlxSuccess;
+    if ((result = rlxCheckMPI(context->comm)) != rlxSuccess)
+        return result;
+    pthread_mutex_lock(&context->lock);
+    used = context->instances != NULL;
+    pthread_mutex_unlock(&context->lock);
+    if (used)
+        return rlxSetLastError(rlxInvalidUsage,
+                               "rlxNetDestroyMPI: destroy the network's communicators first");
+    result = rlxMPIDrain(context);
+    MPI_Comm_free(&context->comm);
+    pthread_mutex_destroy(&context->lock);
+    free(context);
+    memset(net, 0, sizeof *net);
+    return result;
 }
 
 #ifdef __cplusplus

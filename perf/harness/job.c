@@ -37,18 +37,27 @@ static bool started_by_mpi(void)
 }
 
 #ifdef PERF_HAVE_MPI
-static void mpi_start(perf_job *job)
+static void mpi_start(perf_job *job, bool as_network)
 {
+    const int own_level = job->threads > 1 ? MPI_THREAD_FUNNELED : MPI_THREAD_SINGLE;
     int provided;
 
-    MPI_Init_thread(NULL, NULL, job->threads > 1 ? MPI_THREAD_FUNNELED : MPI_THREAD_SINGLE,
-                    &provided);
+    MPI_Init_thread(NULL, NULL, as_network ? MPI_THREAD_MULTIPLE : own_level, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &job->process);
     MPI_Comm_size(MPI_COMM_WORLD, &job->processes);
     perf_require(rlxGetLocalRankMPI(&job->local_process, MPI_COMM_WORLD), NULL);
+    if (as_network) {
+        job->network = perf_calloc(1, sizeof *job->network);
+        perf_require(rlxNetCreateMPI(job->network, MPI_COMM_WORLD), NULL);
+    }
 }
 
-static void mpi_end(void) { MPI_Finalize(); }
+static void mpi_end(const perf_job *job)
+{
+    perf_require(rlxNetDestroyMPI(job->network), NULL);
+    free(job->network);
+    MPI_Finalize();
+}
 
 static void mpi_barrier(void) { MPI_Barrier(MPI_COMM_WORLD); }
 
@@ -58,13 +67,13 @@ static void mpi_share_notes(const perf_job *job)
                   job->threads * PERF_NOTE_BYTES, MPI_BYTE, MPI_COMM_WORLD);
 }
 #else
-static void mpi_start(perf_job *job)
+static void mpi_start(perf_job *job, bool as_network)
 {
-    (void)job;
+    (void)job, (void)as_network;
     PERF_REFUSE("this build has no MPI: start it with --ranks N instead of mpirun");
 }
 
-static void mpi_end(void) {}
+static void mpi_end(const perf_job *job) { (void)job; }
 static void mpi_barrier(void) {}
 static void mpi_share_notes(const perf_job *job) { (void)job; }
 #endif
@@ -84,6 +93,7 @@ static perf_board *make_board(int members, int sharers)
 
 perf_job perf_job_start(const perf_options *o)
 {
+    const bool mpi_network = o->net && strcmp(o->net, "mpi") == 0;
     perf_job job = {.launcher = "none",
                     .uses_mpi = started_by_mpi(),
                     .processes = o->processes ? o->processes : 1,
@@ -93,9 +103,11 @@ perf_job perf_job_start(const perf_options *o)
         PERF_REFUSE("--ranks starts its own processes: leave out either it or mpirun");
     if (!job.uses_mpi && o->compare_mpi)
         PERF_REFUSE("--compare mpi needs processes that mpirun started");
+    if (!job.uses_mpi && mpi_network)
+        PERF_REFUSE("--net mpi needs processes that mpirun started");
     if (job.uses_mpi) {
         job.launcher = "MPI";
-        mpi_start(&job);
+        mpi_start(&job, mpi_network);
     }
 
     const int members = job.processes * job.threads;
@@ -111,7 +123,7 @@ void perf_job_end(perf_job *job)
 {
     munmap(job->board, job->board->bytes);
     if (job->uses_mpi)
-        mpi_end();
+        mpi_end(job);
 }
 
 perf_member perf_job_member(const perf_job *job, int thread)

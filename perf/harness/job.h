@@ -17,6 +17,7 @@ typedef struct {
     int local_process; /* among those on this node */
     int threads;       /* in each process */
     perf_board *board;
+    rlxNet_t *network; /* with --net mpi, or else NULL */
 } perf_job;
 
 /* A thread's place in the job. */

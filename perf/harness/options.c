@@ -14,7 +14,7 @@
 #define MAX_BYTES ((size_t)1 << 46)
 enum { MAX_LOCAL = 1024, MAX_AGGREGATED = 1 << 16 };
 
-enum { MEM = 256, RANKS, SHARE_GPU, SHOW_PLAN, COMPARE };
+enum { MEM = 256, RANKS, SHARE_GPU, SHOW_PLAN, COMPARE, NET };
 
 typedef struct {
     int key;
@@ -46,6 +46,7 @@ static const flag flags[] = {
     {'R', "local_register", "0..2", "1 registers the buffers; 2 makes them symmetric (0)"},
     {MEM, "mem", "KIND", "host, device, symmetric, symmetric-host or symmetric-device"},
     {RANKS, "ranks", "N", "start N processes here, without MPI"},
+    {NET, "net", "NAME", "what carries data between nodes: tcp, ucx or mpi"},
     {SHARE_GPU, "share-gpu", NULL, "put all of a thread's ranks on one GPU and one stream"},
     {SHOW_PLAN, "show-plan", NULL, "print the planner's choice for each size"},
     {COMPARE, "compare", "mpi", "time MPI's matching call too, and print the ratio"},
@@ -205,6 +206,11 @@ static void apply(perf_options *o, const flag *f, const char *text)
         if (strcmp(text, "mpi") != 0)
             refuse(f, text, "mpi");
         o->compare_mpi = true;
+        break;
+    case NET:
+        if (strcmp(text, "tcp") != 0 && strcmp(text, "ucx") != 0 && strcmp(text, "mpi") != 0)
+            refuse(f, text, "tcp, ucx or mpi");
+        o->net = text;
         break;
     default:
         break;

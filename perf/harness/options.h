@@ -23,6 +23,7 @@ typedef struct {
     int average, blocking, timeout, unalign, graph_launches;
     perf_side side;
     bool symmetric, registered, share_gpu, show_plan, compare_mpi;
+    const char *net; /* NULL: the library's choice */
     const char *json_path;
     int argc;
     char **argv;

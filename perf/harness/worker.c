@@ -53,6 +53,8 @@ static void join(perf_worker *w)
         rlxConfig_t config = RLX_CONFIG_INITIALIZER;
 
         config.device = choose_device(w, i);
+        config.network = w->member.job->network;
+        config.net = config.network ? NULL : w->options->net;
         r->rank = w->member.index * w->count + i;
         perf_require(rlxCommInitRankConfig(&r->comm, w->nranks, id, r->rank, &config), NULL);
     }

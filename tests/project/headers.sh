@@ -8,7 +8,7 @@ flags=(-fsyntax-only -Wall -Wextra -Werror -pedantic -I "$1")
 for header in "$1"/rlx/*.h; do
     name=rlx/$(basename "$header")
     extra=()
-    if [[ $name == rlx/mpi.h ]]; then
+    if [[ $name == rlx/mpi*.h ]]; then
         [[ ${2:-} == with-mpi ]] || continue
         for folder in "${@:3}"; do
             extra+=(-isystem "$folder")

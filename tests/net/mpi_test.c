@@ -1,0 +1,100 @@
+/* The suite on MPI, inside each of two processes, and what has to cross between them. */
+#include "rig.h"
+
+#include <rlx/mpi.h>
+
+static rlxNet_t network;
+
+static end *meet_the_other(void)
+{
+    static rlxMPIAddress_t theirs;
+    int rank;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+
+    /* Ranks and tags differ from MPI's and from the other's. */
+    if (rank)
+        open_end(0, 1, 2);
+    end *e = open_end(!rank, 2, 1);
+    MPI_Sendrecv(e->address, sizeof theirs, MPI_BYTE, !rank, 0, &theirs, sizeof theirs, MPI_BYTE,
+                 !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    OK(net->connect(e->instance, rank, &theirs, sizeof theirs));
+    return e;
+}
+
+static void between_processes(void)
+{
+    end *e = meet_the_other();
+    int seen;
+    for (int i = 0; i < 24; i++)
+        send_to(e, !e->setup.rank, i, ((size_t)1 << i) - 1);
+    AWAIT(e->received == 24 && e->sent == 24);
+
+    send_to(e, !e->setup.rank, 0, 8);
+    AWAIT(e->sent == 25);
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &seen, MPI_STATUS_IGNORE);
+    CHECK(!seen);
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+/* rlxNetDestroyMPI() has to clear these away. */
+static void closing_leaves_sends_behind(void)
+{
+    end *e = meet_the_other();
+    send_to(e, !e->setup.rank, 1, 4 * RLX_MIB);
+    CHECK(rlxNetDestroyMPI(&network) == rlxInvalidUsage);
+}
+
+static void tags_wrap_within_the_limit(void)
+{
+    rlxMPIContext_t *context = network.context;
+    const int limit = context->maxTag;
+    const rlxNetSetup_t setup = {.size = sizeof setup, .nranks = 1};
+    const void *address;
+    size_t bytes;
+    void *instance;
+
+    context->lastTag = limit - 1;
+    end *a = open_end(0, 2, 3), *b = open_end(1, 2, 3);
+    connect_to(a, b);
+    connect_to(b, a);
+    send_to(a, 1, 1, 8);
+    send_to(b, 0, 1, 8);
+    AWAIT(a->received && b->received);
+    close_end(a, 0);
+
+    context->maxTag = 1; /* which b has */
+    CHECK(net->open(context, &setup, &instance, &address, &bytes) == rlxSystemError);
+    context->maxTag = limit;
+}
+
+static void check_refusal(void)
+{
+    CHECK(rlxNetCreateMPI(&network, MPI_COMM_WORLD) == rlxInvalidUsage);
+    CHECK(strstr(rlxGetLastError(NULL), "MPI_THREAD_MULTIPLE"));
+}
+
+int main(int argc, char **argv)
+{
+    const test_case cases[] = {CASE(between_processes), CASE(closing_leaves_sends_behind),
+                               CASE(tags_wrap_within_the_limit)};
+    const bool funneled = argc == 2 && strcmp(argv[1], "--funneled") == 0;
+    int level;
+
+    CHECK(rlxNetCreateMPI(&network, MPI_COMM_WORLD) == rlxInvalidUsage);
+    MPI_Init_thread(NULL, NULL, funneled ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE, &level);
+    if (level < MPI_THREAD_MULTIPLE) {
+        check_refusal();
+    } else if (!funneled) {
+        OK(rlxNetCreateMPI(&network, MPI_COMM_WORLD));
+        net = &network;
+        run_suite(false, argc, argv);
+        run_cases(cases, RLX_COUNT_OF(cases), argc, argv);
+    }
+    OK(rlxNetDestroyMPI(&network));
+    MPI_Finalize();
+    if (funneled == (level < MPI_THREAD_MULTIPLE))
+        return 0;
+    printf("skipped: this MPI does not have the thread level that was asked for\n");
+    return 77;
+}
