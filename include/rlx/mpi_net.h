@@ -148,18 +148,41 @@ static inline void rlxMPIDeliver(const rlxNetSetup_t *setup, const rlxMPIMessage
     setup->done(setup->user, buffer.token);
 }
 
+/* Tests messages in batches, since each call drives all of MPI. A finished one loses its request.
+ */
+static inline rlxResult_t rlxMPITest(rlxMPIMessage_t *next)
+{
+    enum { BATCH = 64 };
+    int error = MPI_SUCCESS;
+
+    while (next && error == MPI_SUCCESS) {
+        rlxMPIMessage_t *batch[BATCH];
+        MPI_Request requests[BATCH];
+        MPI_Status statuses[BATCH];
+        int indices[BATCH], count, finished = 0;
+
+        for (count = 0; next && count < BATCH; next = next->next) {
+            batch[count] = next;
+            requests[count++] = next->request;
+        }
+        error = MPI_Testsome(count, requests, &finished, indices, statuses);
+        while (count--)
+            batch[count]->request = requests[count];
+    }
+    return rlxMPICheck(error, "MPI_Testsome");
+}
+
 /* Retires the messages that have finished; with no `setup`, nobody is told. */
 static inline rlxResult_t rlxMPIRetire(rlxMPIQueue_t *queue, const rlxNetSetup_t *setup, int *moved)
 {
     rlxMPIMessage_t *message = queue->first, *next;
-    int error = MPI_SUCCESS;
+    const rlxResult_t result = rlxMPITest(message);
 
+    if (result != rlxSuccess)
+        return result;
     for (queue->first = NULL; message; message = next) {
-        int finished = 0;
         next = message->next;
-        if (error == MPI_SUCCESS)
-            error = MPI_Test(&message->request, &finished, MPI_STATUS_IGNORE);
-        if (error != MPI_SUCCESS || !finished) {
+        if (message->request != MPI_REQUEST_NULL) {
             rlxMPIAppend(queue, message);
             continue;
         }
@@ -171,7 +194,7 @@ static inline rlxResult_t rlxMPIRetire(rlxMPIQueue_t *queue, const rlxNetSetup_t
         message->next = queue->spare;
         queue->spare = message;
     }
-    return rlxMPICheck(error, "MPI_Test");
+    return rlxSuccess;
 }
 
 /* Returns one that no instance has, or -1. */

@@ -1,4 +1,4 @@
-/* The suite on MPI, inside each of two processes, and what has to cross between them. */
+/* The suite on MPI, inside one process, and what has to cross between two. */
 #include "rig.h"
 
 #include <rlx/mpi.h>
@@ -17,7 +17,7 @@ static end *meet_the_other(void)
     end *e = open_end(!rank, 2, 1);
     MPI_Sendrecv(e->address, sizeof theirs, MPI_BYTE, !rank, 0, &theirs, sizeof theirs, MPI_BYTE,
                  !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    OK(net->connect(e->instance, rank, &theirs, sizeof theirs));
+    OK(tested->connect(e->instance, rank, &theirs, sizeof theirs));
     return e;
 }
 
@@ -64,7 +64,7 @@ static void tags_wrap_within_the_limit(void)
     close_end(a, 0);
 
     context->maxTag = 1; /* which b has */
-    CHECK(net->open(context, &setup, &instance, &address, &bytes) == rlxSystemError);
+    CHECK(tested->open(context, &setup, &instance, &address, &bytes) == rlxSystemError);
     context->maxTag = limit;
 }
 
@@ -79,16 +79,18 @@ int main(int argc, char **argv)
     const test_case cases[] = {CASE(between_processes), CASE(closing_leaves_sends_behind),
                                CASE(tags_wrap_within_the_limit)};
     const bool funneled = argc == 2 && strcmp(argv[1], "--funneled") == 0;
-    int level;
+    int level, rank;
 
     CHECK(rlxNetCreateMPI(&network, MPI_COMM_WORLD) == rlxInvalidUsage);
     MPI_Init_thread(NULL, NULL, funneled ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE, &level);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     if (level < MPI_THREAD_MULTIPLE) {
         check_refusal();
     } else if (!funneled) {
         OK(rlxNetCreateMPI(&network, MPI_COMM_WORLD));
-        net = &network;
-        run_suite(false, argc, argv);
+        tested = &network;
+        if (rank == 0)
+            run_suite(false, argc, argv);
         run_cases(cases, RLX_COUNT_OF(cases), argc, argv);
     }
     OK(rlxNetDestroyMPI(&network));

@@ -25,7 +25,7 @@ struct parcel {
     bool incoming, finished;
 };
 
-const rlxNet_t *net;
+const rlxNet_t *tested;
 
 static end *ends[MAX_ENDS];
 static int nends;
@@ -139,7 +139,7 @@ end *open_end(int rank, int nranks, int job)
                                .done = on_done,
                                .lost = on_lost};
     fill(e->setup.secret, sizeof e->setup.secret, job);
-    OK(net->open(net->context, &e->setup, &e->instance, &address, &e->address_bytes));
+    OK(tested->open(tested->context, &e->setup, &e->instance, &address, &e->address_bytes));
     CHECK(e->address_bytes <= sizeof e->address);
     memcpy(e->address, address, e->address_bytes);
     return e;
@@ -147,7 +147,7 @@ end *open_end(int rank, int nranks, int job)
 
 void connect_to(end *from, const end *to)
 {
-    OK(net->connect(from->instance, to->setup.rank, to->address, sizeof to->address));
+    OK(tested->connect(from->instance, to->setup.rank, to->address, sizeof to->address));
 }
 
 static void free_parcels(end *e)
@@ -163,14 +163,14 @@ void close_end(end *e, double seconds)
     void *instance = e->instance;
     e->instance = NULL;
     if (instance)
-        net->close(instance, seconds);
+        tested->close(instance, seconds);
     free_parcels(e);
 }
 
 static void *close_instance(void *argument)
 {
     void *_Atomic *instance = argument;
-    net->close(*instance, SECONDS_TO_WAIT);
+    tested->close(*instance, SECONDS_TO_WAIT);
     *instance = NULL;
     return NULL;
 }
@@ -201,7 +201,7 @@ static void post(end *from, int peer, uint64_t id, parcel *p, rlxNetBuffer_t buf
     fill(p->label.filler, sizeof p->label.filler, id);
     fill(buffer.data, buffer.bytes, id);
     buffer.token = p;
-    OK(net->send(from->instance, peer, &p->label, &buffer));
+    OK(tested->send(from->instance, peer, &p->label, &buffer));
 }
 
 void send_from(end *from, int peer, uint64_t id, rlxNetBuffer_t buffer)
@@ -219,7 +219,7 @@ void send_to(end *from, int peer, uint64_t id, size_t bytes)
 bool drive(end *e)
 {
     int moved = 0;
-    OK(net->progress(e->instance, &moved));
+    OK(tested->progress(e->instance, &moved));
     return moved;
 }
 
@@ -249,7 +249,7 @@ void run_cases(const test_case *cases, size_t count, int argc, char **argv)
         if (!wanted)
             continue;
         const double start = rlx_now();
-        fprintf(stderr, "%s: %s", net->name, c->name);
+        fprintf(stderr, "%s: %s", tested->name, c->name);
         c->run();
         close_all();
         fprintf(stderr, ": ok, %.2f s\n", rlx_now() - start);

@@ -18,7 +18,7 @@ _Noreturn void fail_at(const char *file, int line, const char *what);
 double deadline(void);
 bool in_time(double limit);
 
-extern const rlxNet_t *net;
+extern const rlxNet_t *tested;
 
 typedef struct parcel parcel;
 

@@ -160,8 +160,8 @@ static rlxNetBuffer_t make_region(end *e, size_t bytes, const void **key, size_t
 {
     rlxNetBuffer_t buffer = {.data = calloc(1, bytes), .bytes = bytes};
     CHECK(buffer.data);
-    OK(net->registerMemory(e->instance, buffer.data, bytes, &buffer.region, key, key_bytes));
-    CHECK((*key_bytes > 0) == (net->put != NULL));
+    OK(tested->registerMemory(e->instance, buffer.data, bytes, &buffer.region, key, key_bytes));
+    CHECK((*key_bytes > 0) == (tested->put != NULL));
     return buffer;
 }
 
@@ -199,22 +199,22 @@ static void put_flush_and_get(void)
     const char *target = (char *)there.data + 9;
 
     connect_to(a, b);
-    OK(net->importKey(a->instance, 1, key, key_bytes, &remote));
+    OK(tested->importKey(a->instance, 1, key, key_bytes, &remote));
     for (size_t bytes = 0; bytes < RLX_MIB; bytes = 9 * bytes + 1) {
         const rlxNetBuffer_t from = part(a, here, 0, bytes);
         rlxNetBuffer_t to = part(a, here, 1, bytes);
         a->sent = 0;
         fill(from.data, bytes, bytes);
-        OK(net->put(a->instance, 1, remote, (uintptr_t)target, &from));
+        OK(tested->put(a->instance, 1, remote, (uintptr_t)target, &from));
         AWAIT(a->sent == 1);
         memset(from.data, 0, bytes);
-        OK(net->flush(a->instance, 1, make_token(a)));
+        OK(tested->flush(a->instance, 1, make_token(a)));
         AWAIT(a->sent == 2);
         CHECK(is_filled(target, bytes, bytes) && !target[-1] && !target[bytes]);
 
         if (bytes % 2)
             to.region = NULL;
-        OK(net->get(a->instance, 1, remote, (uintptr_t)target, &to));
+        OK(tested->get(a->instance, 1, remote, (uintptr_t)target, &to));
         AWAIT(a->sent == 3);
         CHECK(is_filled(to.data, bytes, bytes));
     }
@@ -242,10 +242,10 @@ static void wakes_up(void)
         for (fds[0] = -1; b->received <= i || a->sent <= i; CHECK(in_time(limit)))
             for (int side = 0; side < 2; side++)
                 if (fds[side] < 0 || is_readable(fds[side], 0))
-                    fds[side] = drive(both[side]) ? -1 : net->arm(both[side]->instance);
+                    fds[side] = drive(both[side]) ? -1 : tested->arm(both[side]->instance);
     }
     /* And an idle one can sleep. */
-    AWAIT((fd = net->arm(b->instance)) >= 0 && !is_readable(fd, 20));
+    AWAIT((fd = tested->arm(b->instance)) >= 0 && !is_readable(fd, 20));
 }
 
 static void closing_keeps_what_was_sent(void)
@@ -253,15 +253,12 @@ static void closing_keeps_what_was_sent(void)
     connect_pair();
     for (int i = 0; i < 40; i++)
         send_to(a, 1, i, i % 2 ? 7000 : 60000);
-    const double limit = deadline();
-    while (!a->sent && in_time(limit))
-        drive(a);
+    AWAIT(a->sent);
     for (int i = 0; i < 100; i++)
         drive(a);
     /* Input that is never read makes a kernel reset the connection. */
     send_to(b, 0, 1, 1000);
     const int done = a->sent;
-    CHECK(done > 0);
     close_end_gently(a);
     AWAIT(b->received >= done);
 }
@@ -333,7 +330,7 @@ static _Noreturn void be_victim(void)
     static char address[RLX_NET_MAX_ADDRESS_BYTES];
     b = open_end(1, 2, 1);
     CHECK(read(STDIN_FILENO, address, sizeof address) == sizeof address);
-    OK(net->connect(b->instance, 0, address, sizeof address));
+    OK(tested->connect(b->instance, 0, address, sizeof address));
     for (int i = 0; !b->losses; i++) {
         send_to(b, 0, i, i ? HUGE_BYTES : 8);
         AWAIT(b->sent > i || b->losses);
@@ -388,7 +385,7 @@ void run_suite(bool notices_loss, int argc, char **argv)
     if (argc == 2 && strcmp(argv[1], "--victim") == 0)
         be_victim();
     run_cases(always, RLX_COUNT_OF(always), argc, argv);
-    run_cases(&waking, net->arm != NULL, argc, argv);
-    run_cases(&one_sided, net->put != NULL, argc, argv);
+    run_cases(&waking, tested->arm != NULL, argc, argv);
+    run_cases(&one_sided, tested->put != NULL, argc, argv);
     run_cases(losses, notices_loss ? RLX_COUNT_OF(losses) : 0, argc, argv);
 }

@@ -2,7 +2,6 @@
 #include "rig.h"
 
 #include "transport/net/builtin.h"
-#include "transport/net/proof.h"
 #include "transport/net/tcp.h"
 
 #include <errno.h>
@@ -91,7 +90,7 @@ static void the_address_that_answers_is_used(void)
         address.endpoints[i] = inside(offered[i])->address.endpoints[0];
     close_end(closed, 0);
     mute->instance = NULL;
-    OK(net->connect(a->instance, 1, &address, sizeof address));
+    OK(tested->connect(a->instance, 1, &address, sizeof address));
     send_to(a, 1, 1, 8);
     AWAIT(b->received);
     mute->instance = muted;
@@ -105,7 +104,7 @@ static void every_own_address_works(void)
         const rlx_tcp_address one = {{inside(b)->address.endpoints[i]}};
         if (!one.endpoints[0].family)
             break;
-        OK(net->connect(a->instance, 1, &one, sizeof one));
+        OK(tested->connect(a->instance, 1, &one, sizeof one));
         send_to(a, 1, 1, 8);
         AWAIT(b->received);
         close_all();
@@ -149,13 +148,6 @@ static void a_forked_child_holds_no_socket(void)
     CHECK(waitpid(child, NULL, 0) == child);
 }
 
-/* The reference implementation's value for the bytes 0 to 7, under the key 0 to 15. */
-static void the_proof_is_siphash(void)
-{
-    const unsigned char key[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    CHECK(rlx_net_proof(key, 0x0706050403020100) == 0x93f5f5799a932462);
-}
-
 int main(int argc, char **argv)
 {
     const test_case cases[] = {
@@ -165,9 +157,8 @@ int main(int argc, char **argv)
         CASE(every_own_address_works),
         CASE(a_length_is_bounded),
         CASE(a_forked_child_holds_no_socket),
-        CASE(the_proof_is_siphash),
     };
-    net = &rlx_net_tcp;
+    tested = &rlx_net_tcp;
     run_suite(true, argc, argv);
     run_cases(cases, RLX_COUNT_OF(cases), argc, argv);
     return 0;

@@ -28,7 +28,7 @@ static void the_users_settings_come_first(void)
     void *instance;
 
     setenv("RLX_UCX_NET_DEVICES", "absent0", 1);
-    CHECK(net->open(NULL, &setup, &instance, &address, &address_bytes) == rlxSystemError);
+    CHECK(tested->open(NULL, &setup, &instance, &address, &address_bytes) == rlxSystemError);
     CHECK(strstr(rlxGetLastError(NULL), "absent0") && strstr(rlxGetLastError(NULL), "RLX_NET=tcp"));
     unsetenv("RLX_UCX_NET_DEVICES");
 }
@@ -41,7 +41,7 @@ int main(int argc, char **argv)
 
     for (size_t i = 0; i < RLX_COUNT_OF(signals); i++)
         sigaction(signals[i], NULL, &before[i]);
-    if (!(net = rlx_net_ucx(&why))) {
+    if (!(tested = rlx_net_ucx(&why))) {
         printf("skipped: %s\n", why);
         return strstr(why, "RLX_NET=tcp") && !strstr(why, "lacks") ? 77 : 1;
     }

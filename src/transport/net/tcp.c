@@ -10,7 +10,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <unistd.h>
 
 /* Up to here, trying each connection is quicker than asking epoll first. */
 #define FEW_CONNECTIONS 3
@@ -83,8 +82,7 @@ static void tcp_close(void *net, double seconds)
             free(peer);
         }
     }
-    if (tcp->epoll >= 0)
-        close(tcp->epoll);
+    rlx_socket_close(&tcp->epoll);
     free(tcp->connected.at);
     free(tcp->peers);
     free(tcp);
@@ -92,7 +90,7 @@ static void tcp_close(void *net, double seconds)
 
 static rlxResult_t start(rlx_tcp *tcp)
 {
-    if ((tcp->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0)
+    if ((tcp->epoll = rlx_socket_open_epoll()) < 0)
         return RLX_FAIL_ERRNO(errno, "cannot make an epoll descriptor (see `ulimit -n`)");
     if (!(tcp->peers = calloc(tcp->setup->nranks, sizeof(rlx_tcp_peer *))))
         return RLX_NO_MEMORY("the TCP network");

@@ -53,7 +53,7 @@ static greeting make_greeting(const rlx_tcp *tcp, greeting_kind kind, uint64_t f
 {
     greeting g = {.from = from};
     memcpy(g.magic, MAGIC, sizeof g.magic);
-    g.proof = rlx_net_proof(tcp->setup->secret, (uint64_t)kind << 60 | from << 30 | to);
+    g.proof = rlx_net_proof(tcp->setup, kind, from, to);
     return g;
 }
 
@@ -107,9 +107,9 @@ static rlxResult_t call(rlx_tcp *tcp, rlx_tcp_peer *peer, int index)
 {
     const rlx_endpoint endpoint = endpoint_of(peer, index);
     const rlx_sockaddr to = rlx_endpoint_to_sockaddr(&endpoint);
-    int fd = socket(endpoint.family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
     RLX_TRACE("calling rank %d at %s", peer->rank, rlx_endpoint_describe(&endpoint).text);
+    int fd = rlx_socket_open(endpoint.family);
     if (fd < 0 && errno != EAFNOSUPPORT)
         return RLX_FAIL_ERRNO(errno, "cannot open a socket to rank %d (see `ulimit -n`)",
                               peer->rank);
@@ -130,20 +130,16 @@ static rlxResult_t call(rlx_tcp *tcp, rlx_tcp_peer *peer, int index)
 
 static void give_up(rlx_tcp *tcp, rlx_tcp_peer *peer)
 {
-    char tried[RLX_MAX_ENDPOINTS * (sizeof(rlx_endpoint_name) + 4)] = "";
-    char reason[sizeof tried + 128] = "it hung up while connecting";
+    char reason[sizeof(rlx_address_name) + 128] = "it hung up while connecting";
+    rlx_address tried = {0};
 
-    for (int i = 0; i < peer->next_endpoint; i++) {
-        const rlx_endpoint endpoint = endpoint_of(peer, i);
-        const size_t used = strlen(tried);
-        snprintf(tried + used, sizeof tried - used, "%s%s", i ? " or " : "",
-                 rlx_endpoint_describe(&endpoint).text);
-    }
-    if (*tried)
+    if (peer->address) {
+        memcpy(tried.endpoints, peer->address, sizeof tried.endpoints);
         snprintf(reason, sizeof reason,
                  "it cannot be reached at %s (if it is running, check the firewall, or choose "
                  "another interface with RLX_SOCKET_IFNAME)",
-                 tried);
+                 rlx_address_describe(&tried).text);
+    }
     rlx_tcp_lose(tcp, peer, peer->errnum ? peer->errnum : ENETUNREACH, reason);
 }
 
@@ -260,7 +256,7 @@ static bool drop_oldest_stranger(rlx_tcp *tcp)
 static rlxResult_t accept_some(rlx_tcp *tcp, int listener)
 {
     for (int i = 0; i < 32; i++) {
-        const int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        const int fd = rlx_socket_accept(listener);
         if (fd < 0 && (errno == EMFILE || errno == ENFILE) && !drop_oldest_stranger(tcp))
             return RLX_FAIL_ERRNO(errno, "cannot accept a TCP connection (see `ulimit -n`)");
         if (fd < 0)
@@ -324,9 +320,8 @@ static int listen_at(rlx_endpoint *endpoint, int *fd)
     rlx_sockaddr at = rlx_endpoint_to_sockaddr(endpoint);
     struct sockaddr *address = (struct sockaddr *)&at.storage;
 
-    if ((*fd = socket(endpoint->family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) < 0)
+    if ((*fd = rlx_socket_open(endpoint->family)) < 0)
         return errno;
-    rlx_socket_adopt(*fd, endpoint->family);
     if (bind(*fd, address, at.bytes) || listen(*fd, SOMAXCONN) ||
         getsockname(*fd, address, &at.bytes)) {
         const int errnum = errno;

@@ -9,11 +9,6 @@
 /* A forced close needs nothing from the peer, so this is only a guard. */
 #define SECONDS_TO_FORCE 2
 
-uint64_t rlx_ucx_proof(const rlx_ucx *ucx, uint64_t from, uint64_t to)
-{
-    return rlx_net_proof(ucx->setup->secret, from << 32 | to);
-}
-
 rlx_ucx_peer *rlx_ucx_find_peer(rlx_ucx *ucx, int rank)
 {
     rlx_ucx_peer **peer = &ucx->peers[rank];
@@ -23,8 +18,8 @@ rlx_ucx_peer *rlx_ucx_find_peer(rlx_ucx *ucx, int rank)
         return *peer;
     **peer = (rlx_ucx_peer){.ucx = ucx,
                             .rank = rank,
-                            .proof_to = rlx_ucx_proof(ucx, ucx->setup->rank, rank),
-                            .proof_from = rlx_ucx_proof(ucx, rank, ucx->setup->rank)};
+                            .proof_to = rlx_net_proof(ucx->setup, 0, ucx->setup->rank, rank),
+                            .proof_from = rlx_net_proof(ucx->setup, 0, rank, ucx->setup->rank)};
     ucx->npeers++;
     return *peer;
 }
@@ -234,6 +229,7 @@ static void stop_worker(rlx_ucx *ucx, double seconds)
 static void ucx_close(void *net, double seconds)
 {
     rlx_ucx *ucx = net;
+    ucx->complaint.expected = true; /* of the transfers that are dropped */
     rlx_ucx_enter(&ucx->complaint);
     if (ucx->worker)
         stop_worker(ucx, seconds);

@@ -69,7 +69,6 @@ struct rlx_ucx {
 
 /* Makes it at first use; NULL if there is no memory. */
 rlx_ucx_peer *rlx_ucx_find_peer(rlx_ucx *ucx, int rank);
-uint64_t rlx_ucx_proof(const rlx_ucx *ucx, uint64_t from, uint64_t to);
 
 /* progress() will deal with the peer's address or status. */
 void rlx_ucx_note_change(rlx_ucx_peer *peer);

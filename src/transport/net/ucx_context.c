@@ -35,7 +35,6 @@ static const struct {
     {"RNDV_THRESH", "8000"},
     /* Or connecting to an address that drops packets would block for minutes. */
     {"TCP_CONN_NB", "y"},
-    {"TCP_SYN_CNT", "4"},
 };
 
 static bool user_has_set(const char *name)

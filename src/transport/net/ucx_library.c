@@ -28,13 +28,16 @@ static ucs_log_func_rc_t divert_log(const char *file, unsigned line, const char 
         (!rlx_ucx_listener && !loaded_first))
         return UCS_LOG_FUNC_RC_CONTINUE;
 
-    rlx_ucx_complaint complaint;
+    rlx_ucx_complaint complaint = {0};
     vsnprintf(complaint.text, sizeof complaint.text, format, args);
-    /* An error may be no more than a peer that has finished. If it matters, it is reported. */
-    const bool kept = rlx_ucx_listener && level == UCS_LOG_LEVEL_ERROR;
-    rlx_log(kept ? RLX_LOG_INFO : RLX_LOG_WARN, "UCX: %s", complaint.text);
-    if (kept)
-        *rlx_ucx_listener = complaint;
+    /* An error may be no more than a peer that has finished: if it matters, it is reported. And
+     * rlx suggests settings that a version or a machine may have no use for. */
+    const bool error = level == UCS_LOG_LEVEL_ERROR;
+    const bool minor = rlx_ucx_listener && (error || rlx_ucx_listener->expected ||
+                                            strstr(complaint.text, "invalid configuration"));
+    rlx_log(minor ? RLX_LOG_INFO : RLX_LOG_WARN, "UCX: %s", complaint.text);
+    if (rlx_ucx_listener && error)
+        memcpy(rlx_ucx_listener->text, complaint.text, sizeof complaint.text);
     return UCS_LOG_FUNC_RC_STOP;
 }
 

@@ -34,6 +34,7 @@ const char *rlx_ucx_load(void);
  * calls, what it logs on this thread goes to rlx's log, and the last error to `complaint`. */
 typedef struct {
     char text[200];
+    bool expected; /* even warnings are worth no more than a line of info */
 } rlx_ucx_complaint;
 
 extern RLX_THREAD_LOCAL rlx_ucx_complaint *rlx_ucx_listener;

@@ -2,6 +2,7 @@
 #include "transport/net/ucx.h"
 
 #include "base/error.h"
+#include "transport/net/proof.h"
 
 #include <string.h>
 
@@ -104,7 +105,7 @@ static rlx_ucx_peer *identify(rlx_ucx *ucx, const rlx_ucx_envelope *envelope)
     rlx_ucx_peer *peer = ucx->peers[envelope->from];
     if (peer)
         return envelope->proof == peer->proof_from ? peer : NULL;
-    if (envelope->proof != rlx_ucx_proof(ucx, envelope->from, ucx->setup->rank))
+    if (envelope->proof != rlx_net_proof(ucx->setup, 0, envelope->from, ucx->setup->rank))
         return NULL;
     peer = rlx_ucx_find_peer(ucx, (int)envelope->from);
     ucx->starved |= !peer;
