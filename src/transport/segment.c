@@ -3,6 +3,7 @@
 #include "transport/control/socket.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -13,6 +14,15 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static rlx_segment *mapped;
 
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+static void drop_lock(void) { pthread_mutex_unlock(&lock); }
+
+/* A forked child may become a rank, so it must not inherit the lock held. */
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(take_lock, drop_lock, drop_lock);
+}
+
 static rlxResult_t create(const char *name, size_t bytes, int *fd)
 {
     /* Going past this limit would raise SIGXFSZ. */
@@ -21,8 +31,9 @@ static rlxResult_t create(const char *name, size_t bytes, int *fd)
         return RLX_FAIL(
             rlxSystemError,
             "%zu bytes of shared memory are more than the limit on file size (ulimit -f)", bytes);
-    *fd = memfd_create(name, MFD_CLOEXEC);
-    if (*fd < 0 || ftruncate(*fd, (off_t)bytes) != 0)
+    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd < 0 || fchmod(*fd, 0600) != 0 || ftruncate(*fd, (off_t)bytes) != 0 ||
+        fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0)
         return RLX_FAIL_ERRNO(errno, "cannot create %zu bytes of shared memory", bytes);
     return rlxSuccess;
 }

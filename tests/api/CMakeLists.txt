@@ -1,4 +1,5 @@
-set(sources collectives_test.cc errors_test.cc groups_test.cc memory_test.cc values_test.cc
+set(sources collectives_test.cc errors_test.cc groups_test.cc memory_test.cc nodes_test.cc
+            values_test.cc
             work_test.cc)
 if(RLX_HAVE_CUDA)
   list(APPEND sources streams_test.cc)

@@ -1,0 +1,333 @@
+/* What is particular to links between nodes: flow control, the proxy, and a site's own network. */
+#include "support/call.h"
+
+#include <rlx/net.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <list>
+#include <mutex>
+#include <thread>
+
+namespace rlxtest {
+namespace {
+
+using namespace std::chrono_literals;
+
+/* A network within this process that has only what is required, and delivers in any order. */
+class Shuffler {
+public:
+    rlxNet_t api = {sizeof api, "shuffler", this,    open,    connect, register_memory, send,
+                    progress,   close,      nullptr, nullptr, nullptr, nullptr,         nullptr};
+    std::atomic<size_t> delivered{0}; /* bytes */
+    std::atomic<bool> broken{false}, garbling{false};
+
+private:
+    struct Instance;
+    struct Letter {
+        int from;
+        Bytes header, payload;
+    };
+    struct Instance {
+        Shuffler *network;
+        const rlxNetSetup_t *setup;
+        Instance *address = this;
+        std::vector<Instance *> peers;
+        std::vector<Letter> letters;
+    };
+
+    std::mutex lock_;
+    std::list<Instance> instances_;
+    std::mt19937 random_{5};
+
+    static Instance &self(void *net) { return *static_cast<Instance *>(net); }
+
+    static rlxResult_t open(void *context, const rlxNetSetup_t *setup, void **net,
+                            const void **address, size_t *bytes)
+    {
+        auto *network = static_cast<Shuffler *>(context);
+        const std::lock_guard<std::mutex> guard(network->lock_);
+        Instance &made = network->instances_.emplace_back();
+        made.network = network;
+        made.setup = setup;
+        made.peers.resize(setup->nranks);
+        *net = &made;
+        *address = &made.address;
+        *bytes = sizeof(void *);
+        return rlxSuccess;
+    }
+
+    static rlxResult_t connect(void *net, int peer, const void *address, size_t /*bytes*/)
+    {
+        EXPECT_EQ(self(net).peers[peer], nullptr) << "connected twice";
+        memcpy(&self(net).peers[peer], address, sizeof(void *));
+        return rlxSuccess;
+    }
+
+    static rlxResult_t register_memory(void * /*net*/, void *data, size_t /*bytes*/, void **region,
+                                       const void ** /*key*/, size_t *key_bytes)
+    {
+        *region = data;
+        *key_bytes = 0;
+        return rlxSuccess;
+    }
+
+    static rlxResult_t send(void *net, int peer, const void *header, const rlxNetBuffer_t *buffer)
+    {
+        const Instance &from = self(net);
+        const auto *head = static_cast<const uint8_t *>(header),
+                   *data = static_cast<const uint8_t *>(buffer->data);
+        Letter letter = {
+            from.setup->rank, {head, head + RLX_NET_HEADER_BYTES}, {data, data + buffer->bytes}};
+        if (from.network->garbling)
+            letter.header.assign(RLX_NET_HEADER_BYTES, 0xff);
+        if (from.network->broken) {
+            from.setup->lost(from.setup->user, peer, 42, "the cable is out");
+            return rlxSuccess;
+        }
+        {
+            const std::lock_guard<std::mutex> guard(from.network->lock_);
+            from.peers[peer]->letters.push_back(std::move(letter));
+        }
+        from.setup->done(from.setup->user, buffer->token);
+        return rlxSuccess;
+    }
+
+    static rlxResult_t progress(void *net, int *moved)
+    {
+        Instance &to = self(net);
+        const std::lock_guard<std::mutex> guard(to.network->lock_);
+        if (to.letters.empty())
+            return rlxSuccess;
+        std::swap(to.letters.back(), to.letters[to.network->random_() % to.letters.size()]);
+        const Letter &letter = to.letters.back();
+        rlxNetBuffer_t buffer;
+        if (to.setup->receive(to.setup->user, letter.from, letter.header.data(),
+                              letter.payload.size(), &buffer) == 0) {
+            std::copy(letter.payload.begin(), letter.payload.end(),
+                      static_cast<uint8_t *>(buffer.data));
+            to.network->delivered += letter.payload.size();
+            to.setup->done(to.setup->user, buffer.token);
+        }
+        to.letters.pop_back();
+        *moved = 1;
+        return rlxSuccess;
+    }
+
+    static void close(void * /*net*/, double /*seconds*/) {}
+};
+
+class Nodes : public testing::TestWithParam<Side> {
+protected:
+    Shuffler shuffler_;
+
+    static Shape shape(const std::string &nodes)
+    {
+        Shape s(static_cast<int>(nodes.size()), GetParam());
+        s.nodes = nodes;
+        return s;
+    }
+
+    Shape shuffled(const std::string &nodes)
+    {
+        Shape s = shape(nodes);
+        s.config.network = &shuffler_.api;
+        return s;
+    }
+
+    /* Starts calls without waiting for them, on either side. */
+    static rlxWork_t start(const std::function<void()> &calls)
+    {
+        rlxWork_t work;
+        ok(rlxGroupStart());
+        calls();
+        ok(rlxGroupEndAsync(&work));
+        return work;
+    }
+
+    static rlxResult_t finish(const Rank &r, rlxWork_t work)
+    {
+        rlxResult_t result = rlxWorkWait(work, RLX_WAIT_FOREVER);
+        rlxWorkFree(work);
+        sync(r, r.stream);
+        if (result == rlxSuccess)
+            rlxCommGetAsyncError(r.comm, &result);
+        return result;
+    }
+
+    static void expect_message(World &world, Rank &r, int from, const Bytes &wanted)
+    {
+        char *at = world.take(r, wanted.size());
+        ok(rlxRecv(at, wanted.size(), rlxUint8, from, r.comm, r.stream));
+        EXPECT_EQ(world.read(r, at, wanted.size()), wanted) << "rank " << r.rank;
+    }
+
+    static Bytes noise(size_t bytes)
+    {
+        Bytes out(bytes);
+        std::generate(out.begin(), out.end(), std::mt19937(bytes));
+        return out;
+    }
+};
+
+TEST_P(Nodes, ASitesOwnNetworkMayReorderMessages)
+{
+    std::mt19937_64 random(3);
+    World world(shuffled("01021"));
+    std::vector<Case> cases(60);
+    for (Case &c : cases)
+        c = random_case(random, 5, 40000);
+    check(world, cases);
+    EXPECT_GT(shuffler_.delivered, 100000U);
+}
+
+TEST_P(Nodes, LittleArrivesBeforeItIsWanted)
+{
+    const Bytes message = noise(2 << 20);
+    World world(shuffled("01"));
+    Rank &sender = world.ranks[0], &receiver = world.ranks[1];
+    const uint8_t *data = world.put(sender, message);
+
+    /* The receiver drives the network meanwhile, for calls that do not want those bytes. */
+    rlxWork_t work =
+        start([&] { ok(rlxSend(data, message.size(), rlxUint8, 1, sender.comm, sender.stream)); });
+    for (int i = 0; i < 50; i++) {
+        if (GetParam() == Side::host)
+            world.grouped([](Rank &r) { ok(rlxBarrier(r.comm, r.stream)); });
+        std::this_thread::sleep_for(5ms);
+    }
+    EXPECT_LE(shuffler_.delivered, static_cast<size_t>(world.shape.config.netBuffBytes));
+    expect_message(world, receiver, 0, message);
+    ok(finish(sender, work));
+}
+
+/* More peers are late than a GPU's outbox has slots, and they wait for the last one. */
+TEST_P(Nodes, LatePeersHoldUpNoOther)
+{
+    const Bytes message = noise(100000);
+    Shape s = shape("01234567");
+    s.config.netBuffBytes = 1;
+    World world(s);
+    Rank &sender = world.ranks[0];
+    const uint8_t *data = world.put(sender, message);
+    rlxWork_t work = start([&] {
+        for (int peer = 1; peer < 8; peer++)
+            ok(rlxSend(data, message.size(), rlxUint8, peer, sender.comm, sender.stream));
+    });
+    for (int peer = 7; peer > 0; peer--)
+        expect_message(world, world.ranks[peer], 0, message);
+    ok(finish(sender, work));
+}
+
+TEST_P(Nodes, WhatWasSentOutlivesItsSendersCommunicator)
+{
+    for (const size_t bytes : {8, 3000}) {
+        const Bytes message = noise(bytes);
+        Shape s = shape("01");
+        s.config.netBuffBytes = 1;
+        World world(s);
+        world.threaded([&](Rank &r) {
+            if (r.rank == 1) {
+                std::this_thread::sleep_for(300ms);
+                return expect_message(world, r, 0, message);
+            }
+            ok(rlxSend(world.put(r, message), bytes, rlxUint8, 1, r.comm, r.stream));
+            ok(rlxCommDestroy(r.comm));
+            r.comm = nullptr;
+        });
+    }
+}
+
+TEST_P(Nodes, ABrokenLinkOrADamagedMessageIsAnError)
+{
+    for (const bool broken : {true, false}) {
+        World world(shuffled("01"));
+        shuffler_.broken = broken;
+        shuffler_.garbling = !broken;
+        world.threaded([&](Rank &r) {
+            const rlxResult_t result = finish(r, start([&] { rlxBarrier(r.comm, r.stream); }));
+            EXPECT_TRUE(fails(result, rlxRemoteError,
+                              {broken ? "over shuffler: the cable is out" : "damaged message"}));
+        });
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Nodes, testing::ValuesIn(sides()), side_name);
+
+TEST(OwnNetwork, OneThatLacksAFunctionIsRefused)
+{
+    Shuffler shuffler;
+    rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+    rlxComm_t comm;
+    rlxUniqueId id;
+    config.network = &shuffler.api;
+    shuffler.api.progress = nullptr;
+    ok(rlxGetUniqueId(&id));
+    EXPECT_TRUE(fails(rlxCommInitRankConfig(&comm, 1, id, 0, &config), rlxInvalidArgument,
+                      {"config.network"}));
+}
+
+#ifdef RLXTEST_CUDA
+
+/* How often each proxy thread has gone to sleep. */
+std::vector<long> proxy_naps()
+{
+    std::vector<long> naps;
+    for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
+        std::ifstream status(task.path() / "status");
+        std::string word, name;
+        status >> word >> name;
+        while (name == "rlx-proxy" && status >> word)
+            if (word == "voluntary_ctxt_switches:")
+                status >> naps.emplace_back();
+    }
+    return naps;
+}
+
+bool proxy_comes_to_rest()
+{
+    for (int tries = 0; tries < 20; tries++) {
+        const std::vector<long> before = proxy_naps();
+        std::this_thread::sleep_for(100ms);
+        if (proxy_naps() == before)
+            return true;
+    }
+    return false;
+}
+
+TEST(Proxy, IsOneThreadThatSleepsUnlessALaunchOrAGraphIsAlive)
+{
+    {
+        Shape shape(3, Side::device);
+        shape.nodes = "012";
+        World world(shape), other(shape);
+        check(world, {{Kind::allreduce, 5000}});
+        EXPECT_EQ(proxy_naps().size(), 1U);
+        EXPECT_TRUE(proxy_comes_to_rest());
+
+        CUgraph graph;
+        const Rank &r = world.ranks[0];
+        use(r);
+        ok(cuStreamBeginCapture(r.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+        ok(rlxBarrier(r.comm, r.stream));
+        ok(cuStreamEndCapture(r.stream, &graph));
+        const long before = proxy_naps().at(0);
+        for (int tries = 0; tries < 1000 && proxy_naps().at(0) < before + 20; tries++)
+            std::this_thread::sleep_for(10ms);
+        EXPECT_GE(proxy_naps().at(0), before + 20);
+        ok(cuGraphDestroy(graph));
+        EXPECT_TRUE(proxy_comes_to_rest());
+    }
+    for (int tries = 0; tries < 100 && !proxy_naps().empty(); tries++)
+        std::this_thread::sleep_for(10ms); /* a joined thread stays listed for a moment */
+    EXPECT_TRUE(proxy_naps().empty());
+}
+
+#endif
+
+} // namespace
+} // namespace rlxtest
