@@ -37,45 +37,46 @@ const char *const rlx_collective_names[RLX_COLLECTIVES] = {
     "allreduce",     "reduce",   "broadcast", "allgather",
     "reducescatter", "alltoall", "gather",    "scatter"};
 
-typedef struct {
-    char text[160];
-} description;
-
 /* A peer wrote the signature, so none of its fields is trusted as an index. */
-static description describe(rlx_signature s, bool mine)
+static rlx_call_name describe(rlx_signature s, bool mine, bool counted)
 {
     const unsigned kind = rlx_word_kind(s.call), type = rlx_word_type(s.call),
                    op = rlx_word_op(s.call);
-    description d = {"an unknown call"};
+    rlx_call_name d = {"an unknown call"};
     if (kind >= RLX_CALL_KINDS || type >= rlxNumTypes || op >= RLX_OP_COUNT)
         return d;
 
     const rlx_call_info *call = &rlx_calls[kind];
-    char root[24] = "";
+    char count[40] = "", root[24] = "";
+    if (counted || !call->varies)
+        snprintf(count, sizeof count, "%s %llu, ", call->varies ? "a block of" : "count",
+                 (unsigned long long)(s.bytes / rlx_types[type].bytes));
     if (call->only_root_sends || call->only_root_receives)
         snprintf(root, sizeof root, ", root %u", rlx_word_root(s.call));
     if (kind == RLX_BARRIER)
         snprintf(d.text, sizeof d.text, "%s", call->function);
     else
-        snprintf(d.text, sizeof d.text, "%s(%s %llu, %s%s%s%s)",
-                 kind == RLX_SEND && mine ? "rlxRecv" : call->function,
-                 call->varies ? "a block of" : "count",
-                 (unsigned long long)(s.bytes / rlx_types[type].bytes), rlx_types[type].name,
+        snprintf(d.text, sizeof d.text, "%s(%s%s%s%s%s)",
+                 kind == RLX_SEND && mine ? "rlxRecv" : call->function, count, rlx_types[type].name,
                  call->reduces ? ", " : "", call->reduces ? rlx_op_names[op] : "", root);
     return d;
 }
 
-rlxResult_t rlx_report_mismatch(int rank, rlx_signature mine, int peer, rlx_signature theirs)
+rlx_call_name rlx_name_collective(rlx_signature signature)
 {
-    return RLX_FAIL(
-        rlxMismatch, "rank %d called %s, but rank %d called %s%s", rank, describe(mine, true).text,
-        peer, describe(theirs, false).text,
-        mine.call >> 32 != theirs.call >> 32 ? ", at another place in its order of calls" : "");
+    return describe(signature, false, false);
 }
 
-rlxResult_t rlx_report_timeout(int rank, rlx_signature mine, int peer, double seconds)
+rlxResult_t rlx_report_mismatch(int rank, rlx_signature mine, int peer, rlx_signature theirs)
 {
-    const bool p2p = rlx_is_p2p(rlx_word_kind(mine.call));
-    return RLX_FAIL(rlxTimeout, "rank %d waited %g s (RLX_TIMEOUT) for rank %d in %s", rank,
-                    seconds, peer, p2p ? "a send or receive" : describe(mine, true).text);
+    const bool counted = mine.bytes || theirs.bytes;
+    const bool type_differs = rlx_word_kind(mine.call) == rlx_word_kind(theirs.call) &&
+                              rlx_word_type(mine.call) != rlx_word_type(theirs.call);
+    rlx_cause cause = rlx_cause_of(type_differs ? rlxErrorTypeMismatch : rlxErrorInvalidOperation,
+                                   peer, rlxOriginNone, 0);
+    cause.witness = rank + 1;
+    return RLX_FAIL_FOR(
+        rlxMismatch, cause, "rank %d called %s, but rank %d called %s%s", rank,
+        describe(mine, true, counted).text, peer, describe(theirs, false, counted).text,
+        mine.call >> 32 != theirs.call >> 32 ? ", at another place in its order of calls" : "");
 }

@@ -68,8 +68,14 @@ RLX_INLINE unsigned rlx_word_type(uint64_t word) { return word >> 5 & 15; }
 RLX_INLINE unsigned rlx_word_op(uint64_t word) { return word >> 9 & 15; }
 RLX_INLINE unsigned rlx_word_root(uint64_t word) { return (uint32_t)word >> 13; }
 
-/* Both report, and return the result. */
+typedef struct {
+    char text[160];
+} rlx_call_name;
+
+/* For a signature from a history, which has no count where blocks vary. */
+rlx_call_name rlx_name_collective(rlx_signature signature);
+
+/* Reports, and returns rlxMismatch. */
 rlxResult_t rlx_report_mismatch(int rank, rlx_signature mine, int peer, rlx_signature theirs);
-rlxResult_t rlx_report_timeout(int rank, rlx_signature mine, int peer, double seconds);
 
 #endif

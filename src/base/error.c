@@ -88,6 +88,8 @@ void rlx_error_keep(rlx_error *error, rlxResult_t result)
     error->message[sizeof error->message - 1] = '\0';
 }
 
+void rlx_error_keep_last(rlx_error *error) { rlx_error_keep(error, last_error()->result); }
+
 rlxResult_t rlx_error_raise(const rlx_error *error)
 {
     if (error->result == rlxSuccess)

@@ -9,12 +9,29 @@
 
 #define RLX_MESSAGE_BYTES 480
 
+/* What has become of a rank. */
+typedef enum {
+    RLX_FATE_PRESENT,
+    RLX_FATE_LEFT,   /* it has destroyed the communicator, which is no loss */
+    RLX_FATE_MISSED, /* until another rank needs it */
+    RLX_FATE_ENDED,
+    RLX_FATE_SILENT,
+    RLX_FATE_ABORTED
+} rlx_fate;
+
+static inline bool rlx_fate_is_lost(uint32_t fate)
+{
+    return fate >= RLX_FATE_MISSED && fate <= RLX_FATE_ABORTED;
+}
+
 /* What a program may want to know beside the message. All zeros says nothing. */
 typedef struct {
     uint32_t kind;   /* rlxErrorKind_t; with rlxErrorNone it follows from the result */
     uint32_t blamed; /* the rank at fault, plus 1 */
     uint32_t origin; /* rlxErrorOrigin_t */
     int32_t status;
+    uint32_t witness; /* where two ranks disagree, the other one, plus 1 */
+    uint32_t fate;    /* if the rank at fault is lost, how */
 } rlx_cause;
 
 /* A failure on its way to another thread or rank. */
@@ -30,7 +47,8 @@ typedef struct {
 static inline rlx_cause rlx_cause_of(rlxErrorKind_t kind, int rank, rlxErrorOrigin_t origin,
                                      int status)
 {
-    const rlx_cause cause = {kind, (uint32_t)rank + 1, status ? origin : rlxOriginNone, status};
+    const rlx_cause cause = {kind, (uint32_t)rank + 1, status ? origin : rlxOriginNone, status, 0,
+                             0};
     return cause;
 }
 
@@ -91,6 +109,9 @@ void rlx_error_explain(const rlx_error *error, rlxErrorDetails_t *details);
 /* Keeps `result` and this thread's last message and cause, unless `error` already holds a failure.
  */
 void rlx_error_keep(rlx_error *error, rlxResult_t result);
+
+/* The same with the result that it was reported with, to put it back after a query. */
+void rlx_error_keep_last(rlx_error *error);
 
 /* Returns the kept result; a failure becomes this thread's last error. */
 rlxResult_t rlx_error_raise(const rlx_error *error);

@@ -2,33 +2,65 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "host/group.h"
+#include "host/observe/trace.h"
 
+#include <math.h>
 #include <rlx/info.h>
 
-static void release(rlxComm_t comm)
+/* When the bootstrap breaks, the watch gets this long to say whose loss that was. */
+#define VERDICT_SECONDS 0.5
+
+static atomic_int live_comms;
+
+void rlx_comm_release(rlxComm_t comm)
 {
-    /* First, as its thread may still be in a callback that looks at the communicator. */
+    /* The engine is first, as its thread may still be in a callback that looks at the communicator.
+     * The watch outlasts both sides, which may wait for what they sent to get away. */
+    rlx_watch_tend(comm->watch, false);
     rlx_engine_close(&comm->engine);
     if (comm->gpu)
         rlx_gpu_close(comm);
+    rlx_watch_close(comm->watch);
     rlx_memory_close(&comm->memory);
     rlx_operators_close(&comm->operators);
     rlx_node_close(&comm->node);
     rlx_roster_close(&comm->roster);
     rlx_bootstrap_close(&comm->bootstrap);
-    *(volatile uint64_t *)&comm->magic = 0;
-    free(comm);
+    atomic_fetch_sub(&live_comms, 1);
 }
 
-static rlxResult_t open_parts(rlxComm_t comm)
+void rlx_comm_drop(rlxComm_t comm)
+{
+    if (atomic_fetch_sub(&comm->references, 1) == 1)
+        free(comm);
+}
+
+rlxResult_t rlx_comm_check_room(size_t more)
+{
+    const int live = atomic_load(&live_comms);
+    if (live + more <= RLX_MAX_COMMS)
+        return rlxSuccess;
+    return RLX_BLAME(rlxInvalidUsage, rlxErrorTopology, RLX_NO_RANK,
+                     "this process has %d communicators, and the limit is %d; destroy some first",
+                     live, RLX_MAX_COMMS);
+}
+
+/* Returns `result`, or the failure behind it. */
+static rlxResult_t find_cause(rlxComm_t comm, rlxResult_t result)
+{
+    const bool broke = !comm->bootstrap.open || !comm->node.bootstrap->open;
+    const double deadline = rlx_now() + (broke && result == rlxRemoteError ? VERDICT_SECONDS : 0);
+    if (result == rlxSuccess || !broke)
+        return result;
+    while (!rlx_health_is_stopped(&comm->health) && rlx_now() < deadline)
+        rlx_sleep(1e-3);
+    return rlx_health_fail(&comm->health, result);
+}
+
+static rlxResult_t open_sides(rlxComm_t comm)
 {
     rlx_bootstrap *b = &comm->bootstrap;
-    RLX_TRY(rlx_roster_open(&comm->roster, b, &comm->settings,
-                            comm->binding.ordinal != RLX_DEVICE_NONE));
-    RLX_TRY(rlx_bootstrap_agree(b, "meeting on the nodes",
-                                rlx_node_open(&comm->node, &comm->roster, b, &comm->settings)));
-    rlx_health_init(&comm->health, &comm->node);
+    RLX_TRY(rlx_bootstrap_agree(b, "meeting neighbours", rlx_watch_open(comm)));
     RLX_TRY(rlx_bootstrap_agree(b, "opening host links",
                                 rlx_engine_open(&comm->engine, b, &comm->health, &comm->settings)));
     if (!comm->roster.all_have_gpus)
@@ -36,6 +68,22 @@ static rlxResult_t open_parts(rlxComm_t comm)
     /* This barrier also keeps any rank from launching a kernel that waits, while another still
      * makes driver calls that would wait for that kernel. */
     return rlx_bootstrap_agree(b, "opening GPU links", rlx_gpu_open(comm));
+}
+
+static rlxResult_t open_parts(rlxComm_t comm)
+{
+    rlx_bootstrap *b = &comm->bootstrap;
+    RLX_TRY(rlx_roster_open(&comm->roster, b, &comm->settings,
+                            comm->binding.ordinal != RLX_DEVICE_NONE));
+    RLX_TRY(rlx_bootstrap_agree(b, "opening the trace", rlx_trace_open(comm)));
+    RLX_TRY(rlx_bootstrap_agree(b, "meeting on the nodes",
+                                rlx_node_open(&comm->node, &comm->roster, b, &comm->settings)));
+    rlx_health_init(&comm->health, &comm->node);
+    b->stop = NULL; /* it was a parent's */
+    RLX_TRY(find_cause(comm, open_sides(comm)));
+    b->timeout = INFINITY; /* the watch keeps the time from here on */
+    rlx_watch_tend(comm->watch, true);
+    return rlxSuccess;
 }
 
 rlxResult_t rlx_comm_create(rlx_bootstrap *bootstrap, const rlx_settings *settings,
@@ -48,6 +96,9 @@ rlxResult_t rlx_comm_create(rlx_bootstrap *bootstrap, const rlx_settings *settin
         rlx_bootstrap_close(bootstrap);
         return result;
     }
+    atomic_fetch_add(&live_comms, 1);
+    c->references = 1;
+    c->timeout = settings->timeout;
     c->bootstrap = *bootstrap;
     c->settings = *settings;
     c->binding = *binding;
@@ -58,7 +109,8 @@ rlxResult_t rlx_comm_create(rlx_bootstrap *bootstrap, const rlx_settings *settin
     if (result != rlxSuccess) {
         rlx_error error = {0};
         rlx_error_keep(&error, result);
-        release(c);
+        rlx_comm_release(c);
+        free(c);
         return rlx_error_raise(&error);
     }
     RLX_INFO("rank %d of %d is ready, on GPU %d (-1 is none)", c->roster.rank, c->roster.nranks,
@@ -66,6 +118,30 @@ rlxResult_t rlx_comm_create(rlx_bootstrap *bootstrap, const rlx_settings *settin
     c->magic = RLX_COMM_MAGIC;
     *comm = c;
     return rlxSuccess;
+}
+
+rlxResult_t rlx_comm_refuse_entry(rlxComm_t comm, const char *function)
+{
+    const unsigned gate = atomic_load(&comm->gate);
+    if (gate & RLX_GATE_INHERITED)
+        return RLX_FAIL(rlxInvalidUsage,
+                        "%s: the communicator belongs to the process that this one was forked from",
+                        function);
+    if (!(gate & RLX_GATE_ABORTED))
+        return RLX_FAIL(rlxInvalidUsage, "%s: the communicator is being destroyed", function);
+    /* Not logged: the abort was, and a caller may well ask in a loop. */
+    const rlx_error aborted = {
+        rlxAborted, rlx_cause_of(rlxErrorFailedEarlier, comm->roster.rank, rlxOriginNone, 0),
+        "the communicator has been aborted"};
+    return rlx_error_raise(&aborted);
+}
+
+rlxResult_t rlx_comm_refuse_failed(rlxComm_t comm)
+{
+    const rlxResult_t result = rlx_health_explain(&comm->health);
+    return atomic_exchange(&comm->health.reported, true)
+               ? rlx_error_classify(result, rlxErrorFailedEarlier)
+               : result;
 }
 
 rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function)
@@ -83,58 +159,51 @@ rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function)
         function, why);
 }
 
+void rlx_comm_before_exchange(rlxComm_t comm) { rlx_watch_begin_setup(comm->watch); }
+
 rlxResult_t rlx_comm_after_exchange(rlxComm_t comm, rlxResult_t result)
 {
-    return comm->bootstrap.open && comm->node.bootstrap->open
-               ? result
-               : rlx_health_fail(&comm->health, result);
-}
-
-rlxResult_t rlxCommFinalize(rlxComm_t comm)
-{
-    RLX_TRY(rlx_comm_check(comm, __func__));
-    RLX_TRY(rlx_check_not_in_callback(__func__));
-    while (atomic_load(&comm->engine.open_handles) || atomic_load(&comm->engine.finishing))
-        rlx_sleep(100e-6);
-    if (comm->gpu)
-        RLX_TRY(rlx_health_fail(&comm->health, rlx_gpu_drain(comm)));
-    return rlx_health_check(&comm->health);
-}
-
-rlxResult_t rlxCommDestroy(rlxComm_t comm)
-{
-    if (!comm)
-        return rlxSuccess;
-    RLX_TRY(rlx_comm_check(comm, __func__));
-    RLX_TRY(rlx_check_not_in_callback(__func__));
-
-    const size_t unfinished = atomic_load(&comm->engine.open_handles);
-    if (unfinished)
-        return RLX_BLAME(rlxInvalidUsage, rlxErrorWork, RLX_NO_RANK,
-                         "rlxCommDestroy: rank %d has %zu unfinished work handle%s; wait for the "
-                         "work, or call rlxCommFinalize, first",
-                         comm->roster.rank, unfinished, unfinished == 1 ? "" : "s");
-    if (rlx_group_uses(comm))
-        return RLX_FAIL(
-            rlxInvalidUsage,
-            "rlxCommDestroy: the open group has a call on this communicator; end the group first");
-    release(comm);
-    return rlxSuccess;
+    rlx_watch_end_setup(comm->watch);
+    return rlx_health_report(&comm->health, find_cause(comm, result));
 }
 
 rlxResult_t rlxCommGetAsyncError(rlxComm_t comm, rlxResult_t *error)
 {
     RLX_TRY(rlx_comm_check(comm, __func__));
     RLX_NEED(error);
-    *error = rlx_health_check(&comm->health);
+    const rlxResult_t entered = rlx_comm_enter(comm, __func__);
+    if (entered != rlxSuccess && entered != rlxAborted)
+        return entered;
+    *error = entered;
+    if (entered == rlxSuccess) {
+        *error = rlx_health_report(&comm->health, rlx_health_check(&comm->health));
+        rlx_comm_leave(comm);
+    }
     return rlxSuccess;
+}
+
+/* NULL unless `comm` is a communicator that has failed. */
+static const rlx_error *failure_of(rlxComm_t comm)
+{
+    if (!comm || comm->magic != RLX_COMM_MAGIC)
+        return NULL;
+    bool failed;
+    if (rlx_comm_try_enter(comm)) {
+        rlx_error last = {0};
+        rlx_error_keep_last(&last);
+        failed = rlx_health_check(&comm->health) != rlxSuccess;
+        rlx_comm_leave(comm);
+        rlx_error_raise(&last);
+    } else {
+        failed = atomic_load(&comm->gate) & RLX_GATE_ABORTED;
+    }
+    return failed ? &comm->health.failure : NULL;
 }
 
 const char *rlxGetLastError(rlxComm_t comm)
 {
-    if (comm && comm->magic == RLX_COMM_MAGIC && rlx_health_check(&comm->health) != rlxSuccess)
-        return comm->health.failure.message;
-    return rlx_error_last();
+    const rlx_error *failure = failure_of(comm);
+    return failure ? failure->message : rlx_error_last();
 }
 
 rlxResult_t rlxGetLastErrorDetails(rlxComm_t comm, rlxErrorDetails_t *details)
@@ -142,15 +211,35 @@ rlxResult_t rlxGetLastErrorDetails(rlxComm_t comm, rlxErrorDetails_t *details)
     RLX_NEED(details);
     if (details->size < sizeof *details)
         return RLX_REFUSE("%s: set details->size to the struct's size", __func__);
-    const bool failed =
-        comm && comm->magic == RLX_COMM_MAGIC && rlx_health_check(&comm->health) != rlxSuccess;
-    rlx_error_explain(failed ? &comm->health.failure : NULL, details);
+    rlx_error_explain(failure_of(comm), details);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxCommGetLostRanks(rlxComm_t comm, int *ranks, int capacity, int *count)
+{
+    RLX_ENTER(comm);
+    RLX_NEED(count);
+    if (capacity < 0 || (capacity > 0 && !ranks))
+        return RLX_REFUSE("%s: capacity is %d%s", __func__, capacity,
+                          capacity < 0 ? "" : ", but ranks is NULL");
+    *count = rlx_watch_list_lost(comm->watch, ranks, capacity);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxCommSetTimeout(rlxComm_t comm, double seconds)
+{
+    RLX_ENTER(comm);
+    if (!(seconds >= 0.001 || seconds == RLX_WAIT_FOREVER))
+        return RLX_REFUSE("%s: seconds is %g, but takes 0.001 or more, or RLX_WAIT_FOREVER",
+                          __func__, seconds);
+    atomic_store(&comm->timeout, seconds < 0 ? INFINITY : seconds);
+    rlx_watch_retime(comm->watch);
     return rlxSuccess;
 }
 
 rlxResult_t rlxCommCount(rlxComm_t comm, int *nranks)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     RLX_NEED(nranks);
     *nranks = comm->roster.nranks;
     return rlxSuccess;
@@ -158,7 +247,7 @@ rlxResult_t rlxCommCount(rlxComm_t comm, int *nranks)
 
 rlxResult_t rlxCommUserRank(rlxComm_t comm, int *rank)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     RLX_NEED(rank);
     *rank = comm->roster.rank;
     return rlxSuccess;
@@ -166,7 +255,7 @@ rlxResult_t rlxCommUserRank(rlxComm_t comm, int *rank)
 
 rlxResult_t rlxCommCuDevice(rlxComm_t comm, int *device)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     RLX_NEED(device);
     *device = comm->binding.ordinal;
     return rlxSuccess;

@@ -5,6 +5,7 @@
 #include "host/gpu.h"
 #include "host/memory.h"
 #include "host/operators.h"
+#include "host/watch/watch.h"
 #include "host/work.h"
 
 /* The most in one buffer. It keeps every count of slices within 32 bits. */
@@ -12,8 +13,29 @@
 
 #define RLX_COMM_MAGIC 0x6d6d6f63786c72
 
+/* In one process, counting each rank's. */
+#define RLX_MAX_COMMS 4096
+
+/* The gate counts the callers that are inside, above the reasons to let no more in. */
+enum {
+    RLX_GATE_ABORTED = 1,
+    RLX_GATE_CLOSING = 2,
+    RLX_GATE_INHERITED = 4, /* this process is a rank's forked child */
+    RLX_GATE_SHUT = 7,
+    RLX_GATE_CALLER = 8
+};
+
+enum { RLX_REAPING, RLX_REAPED, RLX_NO_REAPER };
+
+/* Its parts are released once the gate is shut and the callers have left. The struct itself, with
+ * the failure and the rank's number, lasts until nothing refers to it. */
 struct rlxComm {
-    uint64_t magic;
+    _Atomic uint64_t magic;
+    atomic_uint gate;
+    atomic_int references;  /* the handle, work handles, and an abort that is under way */
+    atomic_int reaping;     /* after an abort */
+    _Atomic double timeout; /* starts as the setting */
+    rlx_watch *watch;       /* NULL with one rank */
     rlx_binding binding;
     rlx_gpu_side *gpu; /* NULL unless every rank has a GPU */
     rlx_roster roster;
@@ -30,6 +52,16 @@ struct rlxComm {
 rlxResult_t rlx_comm_create(rlx_bootstrap *bootstrap, const rlx_settings *settings,
                             const rlx_binding *binding, rlxComm_t *comm);
 
+/* Refuses unless this process may have `more` communicators. */
+rlxResult_t rlx_comm_check_room(size_t more);
+
+/* Closes all its parts. */
+void rlx_comm_release(rlxComm_t comm);
+
+/* Take and give up a reference to the struct. */
+static inline void rlx_comm_keep(rlxComm_t comm) { atomic_fetch_add(&comm->references, 1); }
+void rlx_comm_drop(rlxComm_t comm);
+
 static inline rlxResult_t rlx_comm_check(rlxComm_t comm, const char *function)
 {
     if (!comm || comm->magic != RLX_COMM_MAGIC)
@@ -37,19 +69,58 @@ static inline rlxResult_t rlx_comm_check(rlxComm_t comm, const char *function)
     return rlxSuccess;
 }
 
-/* For calls that communicate. */
-static inline rlxResult_t rlx_comm_check_usable(rlxComm_t comm, const char *function)
+static inline void rlx_comm_leave(rlxComm_t comm)
+{
+    atomic_fetch_sub_explicit(&comm->gate, RLX_GATE_CALLER, memory_order_release);
+}
+
+/* Counts this thread in, unless the gate is shut. A refused caller is never counted, so it cannot
+ * keep the parts from being released. */
+static inline bool rlx_comm_try_enter(rlxComm_t comm)
+{
+    unsigned gate = atomic_load_explicit(&comm->gate, memory_order_acquire);
+    while (!(gate & RLX_GATE_SHUT))
+        if (atomic_compare_exchange_weak(&comm->gate, &gate, gate + RLX_GATE_CALLER))
+            return true;
+    return false;
+}
+
+/* Reports why the gate is shut. */
+rlxResult_t rlx_comm_refuse_entry(rlxComm_t comm, const char *function);
+
+/* Every public call that uses a communicator's parts does so between this and rlx_comm_leave(). */
+static inline rlxResult_t rlx_comm_enter(rlxComm_t comm, const char *function)
 {
     RLX_TRY(rlx_comm_check(comm, function));
-    RLX_TRY(rlx_check_not_in_callback(function));
-    return rlx_health_check(&comm->health);
+    return rlx_comm_try_enter(comm) ? rlxSuccess : rlx_comm_refuse_entry(comm, function);
 }
+
+static inline void rlx_comm_leave_at(const rlxComm_t *comm) { rlx_comm_leave(*comm); }
+
+/* Returns from the calling function unless it can enter, and leaves when that returns. */
+#define RLX_ENTER(comm)                                                                            \
+    RLX_TRY(rlx_comm_enter(comm, __func__));                                                       \
+    __attribute__((cleanup(rlx_comm_leave_at), unused)) rlxComm_t rlx_entered = (comm)
+
+/* Returns the failure to a call that came after it. */
+rlxResult_t rlx_comm_refuse_failed(rlxComm_t comm);
+
+/* For calls that communicate, once they have entered. */
+static inline rlxResult_t rlx_comm_check_usable(rlxComm_t comm, const char *function)
+{
+    RLX_TRY(rlx_check_not_in_callback(function));
+    return rlx_health_is_stopped(&comm->health) ? rlx_comm_refuse_failed(comm) : rlxSuccess;
+}
+
+/* Waits until this rank's queued calls are done, and returns the failure if there is one. */
+rlxResult_t rlx_comm_drain(rlxComm_t comm);
 
 /* Refuses, with the reason, if the communicator has no device side. */
 rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function);
 
-/* Passes on the result of a use of the bootstrap. If that lost its sockets, the communicator fails.
- */
+/* These bracket a use of the bootstrap, and pass on its result. If that lost its sockets, the
+ * communicator fails. */
+void rlx_comm_before_exchange(rlxComm_t comm);
 rlxResult_t rlx_comm_after_exchange(rlxComm_t comm, rlxResult_t result);
 
 static inline rlxResult_t rlx_check_type(rlxDataType_t type, const char *function)

@@ -1,6 +1,7 @@
 #include "host/group.h"
 
 #include "host/comm.h"
+#include "host/observe/trace.h"
 
 #include <string.h>
 
@@ -11,6 +12,7 @@ typedef struct {
     int depth;
     RLX_VECTOR(rlx_task) tasks;
     RLX_VECTOR(rlx_init) inits;
+    RLX_VECTOR(rlxComm_t) comms; /* those of both, each of which counts the group as a caller */
     rlx_error refusal;
 } group;
 
@@ -20,13 +22,37 @@ bool rlx_group_is_open(void) { return open_group != NULL; }
 
 bool rlx_group_uses(rlxComm_t comm)
 {
-    for (size_t i = 0; open_group && i < open_group->tasks.count; i++)
-        if (open_group->tasks.at[i].comm == comm)
-            return true;
-    for (size_t i = 0; open_group && i < open_group->inits.count; i++)
-        if (open_group->inits.at[i].parent == comm)
+    for (size_t i = open_group ? open_group->comms.count : 0; i > 0; i--)
+        if (open_group->comms.at[i - 1] == comm)
             return true;
     return false;
+}
+
+/* This thread is inside `comm`, so the group may be too, even if the gate has been shut since. */
+static bool stay_inside(rlxComm_t comm)
+{
+    if (!comm || rlx_group_uses(comm))
+        return true;
+    if (!RLX_PUSH(open_group->comms, comm))
+        return false;
+    atomic_fetch_add(&comm->gate, RLX_GATE_CALLER);
+    return true;
+}
+
+/* A communicator may have been aborted while the group held its calls, and streams would not say
+ * so. */
+static rlxResult_t leave_all(group *g, rlxResult_t result, bool has_handle)
+{
+    for (size_t i = 0; i < g->comms.count; i++) {
+        rlxComm_t comm = g->comms.at[i];
+        if (result == rlxSuccess && !has_handle && (atomic_load(&comm->gate) & RLX_GATE_ABORTED) &&
+            !g->inits.count)
+            result = rlx_comm_refuse_entry(comm, "rlxGroupEnd");
+        rlx_health_report(&comm->health, result);
+        rlx_comm_leave(comm);
+    }
+    free(g->comms.at);
+    return result;
 }
 
 rlxResult_t rlx_group_note(rlxResult_t result)
@@ -53,7 +79,7 @@ static rlxResult_t hold(rlx_task *task)
 {
     if (open_group->tasks.count == MAX_CALLS)
         return RLX_FAIL(rlxInvalidUsage, "a group takes at most %d calls", MAX_CALLS);
-    if (!RLX_PUSH(open_group->tasks, *task))
+    if (!stay_inside(task->comm) || !RLX_PUSH(open_group->tasks, *task))
         return RLX_NO_MEMORY("a group");
     task->blocks = NULL;
     return rlxSuccess;
@@ -79,8 +105,11 @@ rlxResult_t rlx_group_submit_init(rlx_init *init)
 {
     if (!open_group)
         return rlx_init_run(init, 1);
-    return rlx_group_note(RLX_PUSH(open_group->inits, *init) ? rlxSuccess
-                                                             : RLX_NO_MEMORY("a group"));
+    if (stay_inside(init->parent) && RLX_PUSH(open_group->inits, *init))
+        return rlxSuccess;
+    const rlxResult_t result = rlx_group_note(RLX_NO_MEMORY("a group"));
+    rlx_init_cancel(init, 1, result);
+    return result;
 }
 
 static bool on_host(const rlx_task *task) { return task->stream == RLX_STREAM_HOST; }
@@ -156,7 +185,7 @@ static rlxResult_t queue_stream_tasks(group *g)
     if (kept == g->tasks.count)
         return rlxSuccess;
 
-    RLX_TRY(rlx_gpu_run(g->tasks.at, g->tasks.count));
+    RLX_TRY((rlx_tracing() ? rlx_trace_gpu_run : rlx_gpu_run)(g->tasks.at, g->tasks.count));
     for (size_t i = kept; i < g->tasks.count; i++) {
         if (on_host(&g->tasks.at[i]))
             g->tasks.at[kept++] = g->tasks.at[i];
@@ -201,7 +230,7 @@ static rlxResult_t end(const char *function, rlxWork_t *work)
         return rlxSuccess;
 
     open_group = NULL;
-    const rlxResult_t result = start(g, work);
+    const rlxResult_t result = leave_all(g, start(g, work), work != NULL);
     free(g->inits.at);
     free(g);
     return result;

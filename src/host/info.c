@@ -102,7 +102,7 @@ static rlxResult_t check_query(const char *function, rlxCollective_t collective,
 rlxResult_t rlxCommGetPlan(rlxComm_t comm, rlxCollective_t collective, size_t bytes,
                            rlxMemKind_t kind, rlxPlan_t *plan)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     RLX_TRY(check_query(__func__, collective, kind));
     CHECK_STRUCT(plan);
     if (kind == rlxMemDevice)

@@ -8,22 +8,60 @@
 
 #include <string.h>
 
+/* Takes over `b`. */
+static rlxResult_t create(rlx_init *init, rlx_bootstrap *b, rlxResult_t joined)
+{
+    if (joined == rlxSuccess && b->nranks)
+        return rlx_comm_create(b, &init->settings, &init->binding, init->out);
+    rlx_bootstrap_close(b);
+    return joined;
+}
+
+static rlxResult_t split(rlx_init *init)
+{
+    rlxComm_t parent = init->parent;
+    rlx_bootstrap b = {.stop = parent->bootstrap.stop};
+    rlx_comm_before_exchange(parent);
+    rlxResult_t result = rlx_bootstrap_split(&b, &parent->bootstrap, init->color, init->key,
+                                             &init->settings, rlx_error_raise(&init->error));
+    result = create(init, &b, rlx_comm_after_exchange(parent, result));
+    if (result == rlxAborted && rlx_health_is_stopped(&parent->health))
+        return rlx_health_report(&parent->health, rlx_health_explain(&parent->health));
+    return result;
+}
+
+static rlxResult_t shrink(rlx_init *init)
+{
+    rlxComm_t parent = init->parent;
+    const int me = parent->roster.rank;
+    rlx_bootstrap b = {0};
+    if (init->aborts && !rlx_health_is_stopped(&parent->health))
+        rlx_health_fail(&parent->health,
+                        RLX_BLAME(rlxAborted, rlxErrorRank, me,
+                                  "rank %d stopped the communicator, to shrink it", me));
+    /* Also because making a communicator takes driver calls that would wait for its kernels. */
+    rlx_health_report(&parent->health, rlx_comm_drain(parent));
+
+    RLX_TRY(parent->watch ? rlx_watch_begin_shrink(parent->watch, init->excluded, &init->settings,
+                                                   &init->ticket, &b.stop)
+                          : rlx_ticket_issue(&init->settings, &init->ticket));
+    const rlxResult_t result = create(
+        init, &b,
+        rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks, &init->settings, false));
+    rlx_error error = {0};
+    rlx_error_keep(&error, parent->watch ? rlx_watch_end_shrink(parent->watch, result) : result);
+    rlx_health_report(&parent->health, rlx_health_check(&parent->health));
+    return rlx_error_raise(&error);
+}
+
 static rlxResult_t run_one(rlx_init *init)
 {
     rlx_bootstrap b = {0};
-    rlxResult_t result;
-    if (init->parent) {
-        result = rlx_bootstrap_split(&b, &init->parent->bootstrap, init->color, init->key,
-                                     &init->settings, rlx_error_raise(&init->error));
-        result = rlx_comm_after_exchange(init->parent, result);
-    } else {
-        result = rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks, &init->settings,
-                                    init->patient);
-    }
-    if (result == rlxSuccess && b.nranks)
-        return rlx_comm_create(&b, &init->settings, &init->binding, init->out);
-    rlx_bootstrap_close(&b);
-    return result;
+    if (init->parent)
+        return init->excluded ? shrink(init) : split(init);
+    return create(init, &b,
+                  rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks, &init->settings,
+                                     init->patient));
 }
 
 static void run_chain(void *first)
@@ -50,7 +88,10 @@ static void chain_splits(rlx_init *inits, size_t count)
 rlxResult_t rlx_init_run(rlx_init *inits, size_t count)
 {
     chain_splits(inits, count);
-    RLX_TRY(rlx_thread_each(run_chain, inits, count, sizeof *inits));
+    const rlxResult_t started = rlx_thread_each(run_chain, inits, count, sizeof *inits);
+    for (size_t i = 0; i < count; i++)
+        free(inits[i].excluded);
+    RLX_TRY(started);
 
     /* A rank's own failure says more than the others' news of it. */
     const rlx_error *worst = NULL;
@@ -68,9 +109,13 @@ rlxResult_t rlx_init_run(rlx_init *inits, size_t count)
 
 void rlx_init_cancel(const rlx_init *inits, size_t count, rlxResult_t result)
 {
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         if (!inits[i].parent)
             rlx_bootstrap_excuse(&inits[i].ticket, inits[i].rank, result);
+        else if (inits[i].excluded)
+            rlx_watch_refuse_shrink(inits[i].parent->watch, result);
+        free(inits[i].excluded);
+    }
 }
 
 /* Applies `config` to settings that have been loaded or inherited. */
@@ -79,6 +124,7 @@ static rlxResult_t prepare(rlx_init *init, const char *function, const rlxConfig
     if (!init->out)
         return RLX_REFUSE("%s: the pointer for the new communicator is NULL", function);
     *init->out = NULL;
+    RLX_TRY(rlx_comm_check_room(1));
     RLX_TRY(rlx_settings_configure(&init->settings, config));
     RLX_TRY(rlx_planner_check(&init->settings));
     if (init->parent && (!config || config->device == RLX_CONFIG_UNDEF_INT)) {
@@ -152,6 +198,7 @@ static rlxResult_t prepare_all(rlx_init *inits, rlxComm_t *comms, int nranks, co
         inits[rank] = (rlx_init){.out = &comms[rank], .rank = rank, .nranks = nranks};
         RLX_TRY(prepare_join(&inits[rank], "rlxCommInitAll", &config));
     }
+    RLX_TRY(rlx_comm_check_room(nranks));
     RLX_TRY(rlx_bootstrap_check_room(nranks, &settings));
     RLX_TRY(rlx_ticket_issue(&settings, &inits[0].ticket));
     for (int rank = 1; rank < nranks; rank++)
@@ -211,21 +258,98 @@ rlxResult_t rlxCommInitEnv(rlxComm_t *comm, const rlxConfig_t *config)
     return rlx_group_submit_init(&init);
 }
 
-rlxResult_t rlxCommSplit(rlxComm_t comm, int color, int key, rlxComm_t *newcomm,
-                         const rlxConfig_t *config)
+static rlx_init child_of(rlxComm_t parent, rlxComm_t *out)
 {
-    if (newcomm)
-        *newcomm = NULL;
-    RLX_TRY(rlx_group_note(rlx_comm_check_usable(comm, __func__)));
+    rlx_init init = {.out = out, .settings = parent->settings, .parent = parent};
+    init.settings.timeout = atomic_load(&parent->timeout);
+    return init;
+}
 
-    rlx_init init = {
-        .out = newcomm, .settings = comm->settings, .parent = comm, .color = color, .key = key};
+static rlxResult_t submit_split(rlxComm_t comm, int color, int key, rlxComm_t *newcomm,
+                                const rlxConfig_t *config)
+{
+    RLX_TRY(rlx_group_note(rlx_comm_check_usable(comm, "rlxCommSplit")));
+    rlx_init init = child_of(comm, newcomm);
+    init.color = color;
+    init.key = key;
     if (color < 0 && color != RLX_SPLIT_NOCOLOR)
         rlx_error_keep(
             &init.error,
             RLX_REFUSE("rlxCommSplit: color is %d, but takes 0 or more, or RLX_SPLIT_NOCOLOR",
                        color));
     else
-        rlx_error_keep(&init.error, prepare(&init, __func__, config));
+        rlx_error_keep(&init.error, prepare(&init, "rlxCommSplit", config));
     return rlx_group_submit_init(&init);
+}
+
+rlxResult_t rlxCommSplit(rlxComm_t comm, int color, int key, rlxComm_t *newcomm,
+                         const rlxConfig_t *config)
+{
+    if (newcomm)
+        *newcomm = NULL;
+    RLX_TRY(rlx_group_note(rlx_comm_enter(comm, __func__)));
+    const rlxResult_t result = submit_split(comm, color, key, newcomm, config);
+    rlx_comm_leave(comm);
+    return result;
+}
+
+/* Sets who is excluded, and this rank's place among the rest. */
+static rlxResult_t read_exclusions(rlx_init *init, const int *ranks, int count)
+{
+    const rlx_roster *roster = &init->parent->roster;
+    if (count < 0 || (count > 0 && !ranks))
+        return RLX_REFUSE_AS(rlxErrorBadData, "rlxCommShrink: excludeCount is %d%s", count,
+                             count < 0 ? "" : ", but excludeRanks is NULL");
+    init->excluded = calloc(roster->nranks, sizeof(bool));
+    if (!init->excluded)
+        return RLX_NO_MEMORY("the list of ranks");
+    init->rank = roster->rank;
+    init->nranks = roster->nranks - count;
+    for (int i = 0; i < count; i++) {
+        const int rank = ranks[i];
+        if (rank < 0 || rank >= roster->nranks)
+            return RLX_REFUSE_AS(rlxErrorRank,
+                                 "rlxCommShrink: rank %d is out of range for %d ranks", rank,
+                                 roster->nranks);
+        if (rank == roster->rank)
+            return RLX_REFUSE_AS(
+                rlxErrorBadData,
+                "rlxCommShrink: rank %d excludes itself, but only the ranks that remain call this",
+                rank);
+        if (init->excluded[rank])
+            return RLX_REFUSE_AS(rlxErrorBadData, "rlxCommShrink: rank %d is in the list twice",
+                                 rank);
+        init->excluded[rank] = true;
+        init->rank -= rank < roster->rank;
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t prepare_shrink(rlx_init *init, const int *ranks, int count,
+                                  const rlxConfig_t *config, int flags)
+{
+    RLX_TRY(rlx_check_not_in_callback("rlxCommShrink"));
+    if (flags != RLX_SHRINK_DEFAULT && flags != RLX_SHRINK_ABORT)
+        return RLX_REFUSE("rlxCommShrink: unknown flags %d", flags);
+    init->aborts = flags == RLX_SHRINK_ABORT;
+    RLX_TRY(read_exclusions(init, ranks, count));
+    return prepare(init, "rlxCommShrink", config);
+}
+
+rlxResult_t rlxCommShrink(rlxComm_t comm, const int *excludeRanks, int excludeCount,
+                          rlxComm_t *newcomm, const rlxConfig_t *config, int shrinkFlags)
+{
+    if (newcomm)
+        *newcomm = NULL;
+    RLX_TRY(rlx_group_note(rlx_comm_enter(comm, __func__)));
+    rlx_init init = child_of(comm, newcomm);
+    rlxResult_t result = prepare_shrink(&init, excludeRanks, excludeCount, config, shrinkFlags);
+    if (result == rlxSuccess) {
+        result = rlx_group_submit_init(&init);
+    } else {
+        rlx_watch_refuse_shrink(comm->watch, rlx_group_note(result));
+        free(init.excluded);
+    }
+    rlx_comm_leave(comm);
+    return result;
 }

@@ -10,19 +10,22 @@ typedef struct rlx_init {
     rlx_settings settings;
     rlx_binding binding;
 
-    rlxComm_t parent; /* of a split */
+    rlxComm_t parent; /* of a split or a shrink */
     int color, key;
+    bool *excluded; /* of a shrink: one for each of the parent's ranks; owned */
+    bool aborts;
 
     rlx_ticket ticket; /* otherwise */
     int rank, nranks;
     bool patient;
 
     rlx_error error;       /* a split that was refused still runs, to tell the other ranks */
-    struct rlx_init *then; /* the next split of the same parent */
+    struct rlx_init *then; /* the next split or shrink of the same parent */
     bool follows;
 } rlx_init;
 
-/* Runs them side by side. If one fails, every `*out` is left NULL. */
+/* Runs them side by side. If one fails, every `*out` is left NULL. This and the next free
+ * what the calls own. */
 rlxResult_t rlx_init_run(rlx_init *inits, size_t count);
 
 /* For those that will not run, because of this thread's last error. */

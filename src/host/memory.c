@@ -137,17 +137,19 @@ rlxResult_t rlxSymAlloc(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t c
 {
     if (ptr)
         *ptr = NULL;
+    RLX_ENTER(comm);
     RLX_TRY(rlx_comm_check_usable(comm, __func__));
     if (rlx_group_is_open())
         return RLX_FAIL(
             rlxInvalidUsage,
             "rlxSymAlloc waits for the other ranks, so it cannot be called inside a group");
+    rlx_comm_before_exchange(comm);
     return rlx_comm_after_exchange(comm, allocate(ptr, bytes, kind, comm));
 }
 
 rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     if (!ptr || rlx_heap_give_back(&comm->memory.heaps[rlxMemHost], ptr) ||
         rlx_heap_give_back(&comm->memory.heaps[rlxMemDevice], ptr))
         return rlxSuccess;
@@ -159,7 +161,7 @@ rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm)
 
 rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **handle)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     RLX_NEED(handle);
     RLX_NEED(buffer);
     if (bytes > RLX_MAX_BYTES)
@@ -178,7 +180,7 @@ rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **h
 
 rlxResult_t rlxCommDeregister(rlxComm_t comm, void *handle)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     pthread_mutex_lock(&comm->memory.lock);
     rlx_registration **link = &comm->memory.registrations;
     while (*link && *link != handle)

@@ -54,7 +54,7 @@ rlxResult_t rlx_operators_look_up(rlx_operators *operators, const char *function
 rlxResult_t rlxRedOpCreatePreMulSum(rlxRedOp_t *op, void *scalar, rlxDataType_t type,
                                     rlxScalarResidence_t residence, rlxComm_t comm)
 {
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     RLX_NEED(op);
     RLX_NEED(scalar);
     RLX_TRY(rlx_check_type(type, __func__));
@@ -83,7 +83,7 @@ rlxResult_t rlxRedOpCreatePreMulSum(rlxRedOp_t *op, void *scalar, rlxDataType_t 
 rlxResult_t rlxRedOpDestroy(rlxRedOp_t op, rlxComm_t comm)
 {
     rlx_premul unused;
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     if (!find(&comm->operators, op, true, &unused))
         return RLX_REFUSE(
             "rlxRedOpDestroy: operator %d was not made on this communicator, or has been destroyed",

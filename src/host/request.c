@@ -2,6 +2,7 @@
 
 #include "host/comm.h"
 #include "host/group.h"
+#include "host/observe/trace.h"
 
 static const char *function_of(const rlx_request *r) { return rlx_calls[r->kind].function; }
 
@@ -135,9 +136,21 @@ rlxResult_t rlx_request_submit(const rlx_request *request)
 {
     rlx_task task; /* not cleared: that would be a tenth of a small call */
     task.blocks = NULL;
-    const rlxResult_t result = make_task(request, &task);
-    if (result == rlxSuccess)
-        return rlx_group_submit(&task);
-    free(task.blocks);
-    return rlx_group_note(result);
+    rlxComm_t comm = request->comm;
+    rlxResult_t result = rlx_comm_enter(comm, function_of(request));
+    if (result != rlxSuccess)
+        return rlx_group_note(result);
+
+    result = make_task(request, &task);
+    if (result == rlxSuccess) {
+        if (task.stream != RLX_STREAM_HOST && !rlx_is_p2p(task.kind))
+            rlx_watch_count_queued(comm->watch);
+        result = rlx_health_report(&comm->health, rlx_tracing() ? rlx_trace_submit(&task)
+                                                                : rlx_group_submit(&task));
+    } else {
+        free(task.blocks);
+        rlx_group_note(result);
+    }
+    rlx_comm_leave(comm);
+    return result;
 }

@@ -4,6 +4,7 @@
 #include "base/vector.h"
 #include "host/background.h"
 #include "host/comm.h"
+#include "host/observe/trace.h"
 
 #include <math.h>
 
@@ -24,10 +25,17 @@ void rlx_tasks_free(rlx_task *tasks, size_t count)
     free(tasks);
 }
 
+static rlxComm_t comm_of(rlx_engine *engine)
+{
+    return (rlxComm_t)((char *)engine - offsetof(struct rlxComm, engine));
+}
+
 static void drop_reference(struct rlxWork *work)
 {
     if (atomic_fetch_sub(&work->references, 1) > 1)
         return;
+    for (size_t i = 0; i < work->nengines; i++)
+        rlx_comm_drop(comm_of(work->engines[i]));
     rlx_tasks_free(work->tasks, work->ntasks);
     free(work->engines);
     free(work);
@@ -45,6 +53,7 @@ static void finish_handle(struct rlxWork *work)
 {
     /* First, since a callback may be how the application learns that it can destroy. */
     for (size_t i = 0; i < work->nengines; i++) {
+        rlx_health_report(work->engines[i]->health, work->error.result);
         atomic_fetch_add(&work->engines[i]->finishing, 1);
         atomic_fetch_sub(&work->engines[i]->open_handles, 1);
     }
@@ -70,6 +79,8 @@ void rlx_work_task_done(struct rlxWork *work, rlxResult_t result)
     }
     if (atomic_fetch_sub(&work->pending, 1) > 1)
         return;
+    if (work->spans)
+        rlx_trace_end(work->spans, work->error.result, work->error.message);
     if (atomic_load(&work->references))
         finish_handle(work);
     else
@@ -138,6 +149,8 @@ static rlxResult_t list_engines(struct rlxWork *work, bool in_background)
 
 static void post_tasks(struct rlxWork *work)
 {
+    if (rlx_tracing())
+        work->spans = rlx_trace_begin(work->tasks, work->ntasks, true);
     for (size_t i = 0; i < work->ntasks; i++) {
         work->tasks[i].work = work;
         rlx_engine_post(&work->tasks[i].comm->engine, &work->tasks[i]);
@@ -155,6 +168,8 @@ static rlxResult_t abandon(rlx_task *tasks, size_t count, rlxResult_t result)
 static rlxResult_t start_in_background(struct rlxWork *work)
 {
     const rlxResult_t result = list_engines(work, true);
+    for (size_t i = 0; i < work->nengines; i++)
+        rlx_comm_keep(comm_of(work->engines[i]));
     atomic_store(&work->references, result == rlxSuccess ? 2 : 1);
     if (result != rlxSuccess)
         return abandon(work->tasks, work->ntasks, result);
@@ -209,6 +224,23 @@ rlxResult_t rlxWorkTest(rlxWork_t work)
     return outcome(work);
 }
 
+/* If a communicator has been aborted, the background threads finish the work. */
+static rlxResult_t wait_for(struct rlxWork *work, double deadline)
+{
+    size_t entered = 0;
+    if (atomic_load(&work->finished))
+        return outcome(work);
+    while (entered < work->nengines && rlx_comm_try_enter(comm_of(work->engines[entered])))
+        entered++;
+    if (entered == work->nengines)
+        rlx_work_drive(work, deadline);
+    while (entered > 0)
+        rlx_comm_leave(comm_of(work->engines[--entered]));
+    while (!atomic_load(&work->finished) && rlx_now() < deadline)
+        rlx_sleep(1e-3);
+    return outcome(work);
+}
+
 rlxResult_t rlxWorkWait(rlxWork_t work, double seconds)
 {
     RLX_NEED(work);
@@ -217,7 +249,7 @@ rlxResult_t rlxWorkWait(rlxWork_t work, double seconds)
         return RLX_REFUSE_AS(rlxErrorWork,
                              "rlxWorkWait: seconds is %g, but takes 0 or more, or RLX_WAIT_FOREVER",
                              seconds);
-    return rlx_work_drive(work, seconds < 0 ? INFINITY : rlx_now() + seconds);
+    return wait_for(work, seconds < 0 ? INFINITY : rlx_now() + seconds);
 }
 
 rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void *arg)

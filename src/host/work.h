@@ -9,10 +9,12 @@ struct rlxWork {
     atomic_bool finished;
     rlx_engine **engines;
     size_t nengines;
-    pthread_mutex_t lock; /* for the rest */
+    struct rlx_spans *spans; /* in the trace, or NULL */
+    pthread_mutex_t lock;    /* for the rest */
     rlx_error error;
 
-    /* Only behind a handle, where the work owns its tasks and its list of engines. */
+    /* Only behind a handle, where the work owns its tasks and its list of engines, and keeps
+     * their communicators' structs. */
     rlx_task *tasks;
     size_t ntasks;
     atomic_int references; /* the handle, and the tasks together; 0 without a handle */

@@ -1,0 +1,173 @@
+/* How a communicator ends: finalize, destroy and abort. */
+#include "base/clock.h"
+#include "base/thread.h"
+#include "host/comm.h"
+#include "host/group.h"
+
+#include <math.h>
+
+/* How long abort waits for the resources to go, and destroy for an aborted one's callers. */
+#define REAP_SECONDS 0.25
+
+/* Naps grow with the wait, which may last as long as another thread keeps a group open. */
+static void nap(double began) { rlx_sleep(fmin(50e-6 + (rlx_now() - began) / 8, 0.02)); }
+
+static bool has_callers(rlxComm_t comm) { return atomic_load(&comm->gate) >= RLX_GATE_CALLER; }
+
+static bool has_work(rlxComm_t comm)
+{
+    return atomic_load(&comm->engine.open_handles) || atomic_load(&comm->engine.finishing);
+}
+
+rlxResult_t rlx_comm_drain(rlxComm_t comm)
+{
+    for (const double began = rlx_now(); has_work(comm);)
+        nap(began);
+    if (comm->gpu)
+        RLX_TRY(rlx_health_fail(&comm->health, rlx_gpu_drain(comm)));
+    return rlx_health_check(&comm->health);
+}
+
+rlxResult_t rlxCommFinalize(rlxComm_t comm)
+{
+    RLX_ENTER(comm);
+    RLX_TRY(rlx_check_not_in_callback(__func__));
+    return rlx_health_report(&comm->health, rlx_comm_drain(comm));
+}
+
+/* The gate is shut. A caller that is still inside may yet start work. */
+static void release_when_unused(rlxComm_t comm)
+{
+    for (const double began = rlx_now(); has_callers(comm) || has_work(comm);)
+        nap(began);
+    rlx_comm_release(comm);
+}
+
+static void *reap(void *arg)
+{
+    rlxComm_t comm = arg;
+    release_when_unused(comm);
+    atomic_store(&comm->reaping, RLX_REAPED);
+    rlx_comm_drop(comm);
+    return NULL;
+}
+
+/* Without a thread to be had, that is left to rlxCommDestroy. */
+static void start_reaper(rlxComm_t comm)
+{
+    pthread_t thread;
+    rlx_comm_keep(comm);
+    if (rlx_thread_start(&thread, "rlx-reaper", reap, comm) == rlxSuccess) {
+        pthread_detach(thread);
+    } else {
+        atomic_store(&comm->reaping, RLX_NO_REAPER);
+        atomic_fetch_sub(&comm->references, 1);
+    }
+}
+
+/* Returns whether this call was the one to shut the gate. */
+static bool stop(rlxComm_t comm)
+{
+    const int rank = comm->roster.rank;
+    rlx_cause cause = rlx_cause_of(rlxErrorRank, rank, rlxOriginNone, 0);
+    cause.fate = RLX_FATE_ABORTED;
+    if (!rlx_health_is_stopped(&comm->health))
+        rlx_health_fail(&comm->health,
+                        RLX_FAIL_FOR(rlxAborted, cause, "rank %d aborted the communicator", rank));
+    rlx_health_explain(&comm->health);
+    rlx_watch_abort(comm->watch);
+
+    unsigned gate = atomic_load(&comm->gate);
+    while (!(gate & RLX_GATE_SHUT))
+        if (atomic_compare_exchange_weak(&comm->gate, &gate, gate | RLX_GATE_ABORTED))
+            return true;
+    return false;
+}
+
+rlxResult_t rlxCommAbort(rlxComm_t comm)
+{
+    if (!comm)
+        return rlxSuccess;
+    RLX_TRY(rlx_comm_check(comm, __func__));
+    if (!rlx_comm_try_enter(comm))
+        return rlxSuccess;
+
+    rlx_comm_keep(comm);
+    const bool first = stop(comm);
+    rlx_comm_leave(comm);
+    if (first)
+        start_reaper(comm);
+    const bool in_the_way = rlx_in_callback || rlx_group_uses(comm);
+    for (const double began = rlx_now(); first && !in_the_way &&
+                                         atomic_load(&comm->reaping) == RLX_REAPING &&
+                                         rlx_now() < began + REAP_SECONDS;)
+        nap(began);
+    rlx_comm_drop(comm);
+    return rlxSuccess;
+}
+
+/* It waits for the kernels, as it does without an abort, but not for long for other threads. */
+static void await_reaper(rlxComm_t comm)
+{
+    const double began = rlx_now();
+    while (atomic_load(&comm->reaping) == RLX_REAPING &&
+           (rlx_now() < began + REAP_SECONDS || !(has_callers(comm) || has_work(comm))))
+        nap(began);
+    if (atomic_load(&comm->reaping) == RLX_NO_REAPER)
+        release_when_unused(comm);
+}
+
+/* As a caller, so that another thread can abort a wait for kernels that nobody joins. */
+static rlxResult_t prepare_to_close(rlxComm_t comm)
+{
+    const size_t unfinished = atomic_load(&comm->engine.open_handles);
+    if (unfinished && rlx_health_check(&comm->health) == rlxSuccess)
+        return RLX_BLAME(rlxInvalidUsage, rlxErrorWork, RLX_NO_RANK,
+                         "rlxCommDestroy: rank %d has %zu unfinished work handle%s; wait for the "
+                         "work, or call rlxCommFinalize, first",
+                         comm->roster.rank, unfinished, unfinished == 1 ? "" : "s");
+    rlx_comm_drain(comm);
+    atomic_fetch_or(&comm->gate, RLX_GATE_CLOSING);
+    return rlxSuccess;
+}
+
+/* That others wait for a call which this rank never made is their failure, not its own. */
+static rlxResult_t unreported_failure(rlxComm_t comm)
+{
+    const rlx_error *failure = &comm->health.failure;
+    if (atomic_load(&comm->health.reported) ||
+        (failure->cause.fate == RLX_FATE_MISSED &&
+         failure->cause.blamed == (uint32_t)comm->roster.rank + 1))
+        return rlxSuccess;
+    return rlx_error_raise(failure);
+}
+
+rlxResult_t rlxCommDestroy(rlxComm_t comm)
+{
+    rlxResult_t result = rlxSuccess;
+    if (!comm)
+        return rlxSuccess;
+    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_TRY(rlx_check_not_in_callback(__func__));
+    if (atomic_load(&comm->gate) & RLX_GATE_INHERITED)
+        return rlxSuccess;
+    if (rlx_group_uses(comm))
+        return RLX_FAIL(
+            rlxInvalidUsage,
+            "rlxCommDestroy: the open group has a call on this communicator; end the group first");
+    if (rlx_comm_try_enter(comm)) {
+        result = prepare_to_close(comm);
+        rlx_comm_leave(comm);
+        RLX_TRY(result);
+    }
+
+    if (atomic_load(&comm->gate) & RLX_GATE_ABORTED) {
+        await_reaper(comm);
+    } else {
+        release_when_unused(comm);
+        result = unreported_failure(comm);
+    }
+    atomic_store(&comm->magic, 0);
+    rlx_comm_drop(comm);
+    return result;
+}

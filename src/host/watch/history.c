@@ -1,0 +1,181 @@
+/* Compares this rank's last calls with its neighbours'. That catches ranks that disagree and never
+ * meet on a link, because they run different schedules or only send. */
+#include "host/watch/state.h"
+
+#include "base/log.h"
+
+#include <stdio.h>
+
+/* Before two ranks that wait in equal calls on different sides are taken to mean the same one. */
+#define CROSSED_SECONDS 1.0
+
+#define PRINTED_CALLS 6
+
+const char *const rlx_side_names[RLX_SIDES] = {"host", "device", "setup"};
+
+static const rlx_pulse *own_pulse(const rlx_watch *w, rlx_side side)
+{
+    return &rlx_node_own_seat(&w->comm->node)->pulses[side];
+}
+
+static uint64_t load(const uint64_t *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+
+void rlx_history_read(const rlx_watch *w, rlx_side side, rlx_history *history)
+{
+    const rlx_pulse *pulse = own_pulse(w, side);
+    rlx_past_call calls[RLX_HISTORY];
+    const uint64_t begun = load(&pulse->begun);
+    for (int i = 0; i < RLX_HISTORY; i++) {
+        const rlx_past_call *c = &pulse->calls[i];
+        calls[i] =
+            (rlx_past_call){{load(&c->signature.bytes), load(&c->signature.call)}, load(&c->hash)};
+    }
+    const uint64_t overtaken = rlx_min(load(&pulse->begun) - begun, RLX_RECENT);
+
+    *history = (rlx_history){begun, .count = rlx_min(begun, RLX_RECENT - overtaken)};
+    for (uint32_t i = 0; i < history->count; i++)
+        history->calls[i] = calls[(begun - history->count + i) % RLX_HISTORY];
+}
+
+/* A graph's replays begin without being counted. */
+void rlx_watch_count_queued(rlx_watch *w)
+{
+    if (!w)
+        return;
+    const uint64_t before = rlx_max(atomic_load_explicit(&w->queued, memory_order_relaxed),
+                                    load(&own_pulse(w, RLX_SIDE_DEVICE)->begun));
+    atomic_store_explicit(&w->queued, before + 1, memory_order_relaxed);
+}
+
+void rlx_history_status(const rlx_watch *w, rlx_status *status)
+{
+    for (int side = RLX_SIDE_HOST; side <= RLX_SIDE_DEVICE; side++) {
+        const rlx_vigil *v = &w->vigils[side];
+        rlx_history *h = &status->histories[side];
+        rlx_history_read(w, side, h);
+        h->wait = w->now - v->stuck_since >= CROSSED_SECONDS ? v->wait : 0;
+        h->has_queued = side == RLX_SIDE_DEVICE && atomic_load(&w->queued) > h->begun;
+    }
+    status->setups = atomic_load(&w->setups);
+    status->thinned = w->thinned;
+}
+
+static const rlx_past_call *find(const rlx_history *h, uint64_t number)
+{
+    const uint64_t first = h->begun - h->count;
+    return number >= first && number < h->begun ? &h->calls[number - first] : NULL;
+}
+
+rlx_call_name rlx_history_name(const rlx_watch *w, rlx_side side, uint64_t number)
+{
+    rlx_call_name name = {"rlxSymAlloc or rlxCommSplit"};
+    rlx_history h;
+    if (side == RLX_SIDE_SETUP)
+        return name;
+    rlx_history_read(w, side, &h);
+    const rlx_past_call *call = find(&h, number);
+    snprintf(name.text, sizeof name.text, "%.100s, %s collective %llu",
+             call ? rlx_name_collective(call->signature).text : "a call", rlx_side_names[side],
+             (unsigned long long)number + 1);
+    return name;
+}
+
+static rlx_cause disagreement(const rlx_watch *w, rlxErrorKind_t kind, int peer)
+{
+    rlx_cause cause = rlx_cause_of(kind, peer, rlxOriginNone, 0);
+    cause.witness = w->rank + 1;
+    return cause;
+}
+
+static rlxResult_t compare_calls(const rlx_watch *w, rlx_side side, const rlx_history *mine,
+                                 int peer, const rlx_history *theirs)
+{
+    for (uint64_t number = mine->begun - mine->count; number < mine->begun; number++) {
+        const rlx_past_call *a = find(mine, number), *b = find(theirs, number);
+        if (!b)
+            continue;
+        if (a->signature.bytes != b->signature.bytes || a->signature.call != b->signature.call)
+            return rlx_report_mismatch(w->rank, a->signature, peer, b->signature);
+        if (a->hash != b->hash)
+            return RLX_FAIL_FOR(
+                rlxMismatch, disagreement(w, rlxErrorInvalidOperation, peer),
+                "rank %d and rank %d made different calls, some time before %s collective %llu",
+                w->rank, peer, rlx_side_names[side], (unsigned long long)number + 1);
+    }
+    return rlxSuccess;
+}
+
+/* The collective that a rank is stuck in, if the other has neither begun nor queued it. */
+static const rlx_past_call *lonely_call(const rlx_history *own, const rlx_history *other)
+{
+    const uint64_t number = own->begun - 1;
+    return own->wait && rlx_wait_kind_of(own->wait) == RLX_WAIT_COLLECTIVE &&
+                   other->begun <= number && !other->has_queued
+               ? find(own, number)
+               : NULL;
+}
+
+static rlxResult_t compare_sides(const rlx_watch *w, rlx_side side, const rlx_status *mine,
+                                 int peer, const rlx_status *theirs)
+{
+    const rlx_side other = side == RLX_SIDE_HOST ? RLX_SIDE_DEVICE : RLX_SIDE_HOST;
+    const rlx_past_call *a = lonely_call(&mine->histories[side], &theirs->histories[side]),
+                        *b = lonely_call(&theirs->histories[other], &mine->histories[other]);
+    if (!a || !b || a->signature.bytes != b->signature.bytes ||
+        (uint32_t)a->signature.call != (uint32_t)b->signature.call)
+        return rlxSuccess;
+    return RLX_FAIL_FOR(rlxMismatch, disagreement(w, rlxErrorWrongDevice, peer),
+                        "rank %d called %s on %s memory, but rank %d called it on %s memory",
+                        w->rank, rlx_name_collective(a->signature).text, rlx_side_names[side], peer,
+                        rlx_side_names[other]);
+}
+
+/* Where one of the two goes on, it finds that the other has left, and says that instead. */
+static rlxResult_t compare_totals(const rlx_watch *w, rlx_side side, const rlx_history *mine,
+                                  int peer, const rlx_history *theirs)
+{
+    if (mine->begun == theirs->begun)
+        return rlxSuccess;
+    const rlx_past_call *extra =
+        mine->begun > theirs->begun ? find(mine, theirs->begun) : find(theirs, mine->begun);
+    return RLX_FAIL_FOR(rlxMismatch, disagreement(w, rlxErrorInvalidOperation, peer),
+                        "rank %d made %llu %s collectives in all, but rank %d made %llu%s%s",
+                        w->rank, (unsigned long long)mine->begun, rlx_side_names[side], peer,
+                        (unsigned long long)theirs->begun, extra ? "; nothing matches " : "",
+                        extra ? rlx_name_collective(extra->signature).text : "");
+}
+
+static rlxResult_t compare(const rlx_watch *w, const rlx_status *mine, const rlx_wire *wire)
+{
+    for (int side = RLX_SIDE_HOST; side <= RLX_SIDE_DEVICE; side++) {
+        const rlx_history *a = &mine->histories[side], *b = &wire->status.histories[side];
+        RLX_TRY(compare_calls(w, side, a, wire->rank, b));
+        RLX_TRY(compare_sides(w, side, mine, wire->rank, &wire->status));
+        if (w->leaving && wire->said_goodbye)
+            RLX_TRY(compare_totals(w, side, a, wire->rank, b));
+    }
+    return rlxSuccess;
+}
+
+void rlx_history_compare(rlx_watch *w, const rlx_status *mine, const rlx_wire *wire)
+{
+    if (wire->has_status && !w->failed)
+        rlx_health_fail(&w->comm->health, compare(w, mine, wire));
+}
+
+void rlx_history_print(const rlx_watch *w)
+{
+    for (int side = RLX_SIDE_HOST; side <= RLX_SIDE_DEVICE; side++) {
+        rlx_history h;
+        char list[900] = "";
+        size_t used = 0;
+        rlx_history_read(w, side, &h);
+        for (uint64_t number = h.begun - rlx_min(h.count, PRINTED_CALLS); number < h.begun;
+             number++)
+            used += snprintf(list + used, sizeof list - used, "%s%llu: %.100s", used ? "; " : "",
+                             (unsigned long long)number + 1,
+                             rlx_name_collective(find(&h, number)->signature).text);
+        if (used)
+            RLX_WARN("rank %d's last %s collectives were %s", w->rank, rlx_side_names[side], list);
+    }
+}

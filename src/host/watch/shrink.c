@@ -1,0 +1,384 @@
+/* How the ranks that remain agree on who they are.
+ *
+ * A caller's ballot, a hash of its list, spreads to all ranks. The lowest rank that remains rules
+ * "go" once it has an equal ballot from each of the others, and sends the ticket of an ordinary
+ * root along. A caller that sees another list, or a lost rank, vetoes. Either ruling ends the
+ * attempt on every rank, caller or not, so the next calls meet in the next attempt. */
+#include "host/watch/state.h"
+
+#include <math.h>
+#include <stdio.h>
+
+/* A veto waits this long for ranks that have not called yet, so that their calls fail with the rest
+ * and not against the next attempt. It is also the time in which a refused caller may try again. */
+#define STRAGGLER_SECONDS 2.0
+
+/* Even with all here: another list may be that of an earlier shrink which leaves this rank out. */
+#define DISPUTE_SECONDS 0.5
+
+static bool have_voters(rlx_watch *w)
+{
+    if (!w->shrink.voters)
+        w->shrink.voters = calloc(w->nranks, sizeof *w->shrink.voters);
+    return w->shrink.voters;
+}
+
+static void take_ballot(rlx_shrink *s, uint64_t rank, uint64_t list)
+{
+    rlx_voter *voter = &s->voters[rank];
+    if (voter->attempt == s->attempt)
+        return;
+    voter->attempt = s->attempt;
+    voter->list = list;
+    voter->unsent = s->has_unsent = true;
+}
+
+/* To one wire, all the ballots; to all wires, the new ones. */
+static void send_ballots(rlx_watch *w, rlx_wire *only)
+{
+    const rlx_shrink *s = &w->shrink;
+    rlx_note note = {RLX_NOTE_BALLOTS, {{0}}};
+    rlx_ballots *b = &note.ballots;
+    b->attempt = s->attempt;
+    for (int rank = 0; rank < w->nranks; rank++) {
+        rlx_voter *voter = &s->voters[rank];
+        if (voter->attempt == s->attempt && (only || voter->unsent))
+            b->ballots[b->count++] = (rlx_ballot){rank, voter->list};
+        voter->unsent &= only != NULL;
+        if (b->count < RLX_BALLOTS && rank + 1 < w->nranks)
+            continue;
+        if (only)
+            rlx_wire_send(only, &note);
+        else
+            rlx_overlay_send(&w->overlay, &note);
+        b->count = 0;
+    }
+}
+
+void rlx_shrink_tell(rlx_watch *w, rlx_wire *wire)
+{
+    if (w->shrink.voters)
+        send_ballots(w, wire);
+}
+
+void rlx_shrink_flush(rlx_watch *w)
+{
+    if (w->shrink.has_unsent)
+        send_ballots(w, NULL);
+    w->shrink.has_unsent = false;
+}
+
+/* A caller that the last ruling did not concern goes on in the new attempt. */
+static void move_on(rlx_watch *w, uint64_t attempt)
+{
+    rlx_shrink *s = &w->shrink;
+    if (attempt <= s->attempt)
+        return;
+    s->attempt = attempt;
+    s->refusal.result = rlxSuccess;
+    if (s->phase == RLX_SHRINK_VOTING)
+        take_ballot(s, w->rank, s->list);
+}
+
+static void fail_call(rlx_shrink *s, const rlx_error *error)
+{
+    s->error = *error;
+    s->phase = RLX_SHRINK_FAILED;
+    atomic_store(&s->stop, 1);
+}
+
+/* Spreads this thread's last error as a ruling. */
+static void rule(rlx_watch *w, rlx_note_kind kind, uint64_t attempt, uint64_t list,
+                 rlxResult_t result)
+{
+    rlx_note note = {kind, {{0}}};
+    note.ruling.attempt = attempt;
+    note.ruling.list = list;
+    note.ruling.author = w->rank;
+    rlx_error_keep(&note.ruling.error, result);
+    rlx_shrink_hear(w, &note);
+}
+
+typedef struct {
+    int gone, dissenter, absent; /* the first such rank that is to remain, or -1 */
+    bool all_here;               /* of the ranks that could come, on any list */
+} tally;
+
+static tally count_ballots(const rlx_watch *w)
+{
+    const rlx_shrink *s = &w->shrink;
+    tally t = {-1, -1, -1, true};
+    for (int rank = w->nranks - 1; rank >= 0; rank--) {
+        const rlx_voter *voter = &s->voters[rank];
+        t.all_here &= w->fates[rank] || voter->attempt == s->attempt;
+        if (s->excluded[rank])
+            continue;
+        if (w->fates[rank])
+            t.gone = rank;
+        else if (voter->attempt >= s->first_attempt && voter->list != s->list)
+            t.dissenter = rank;
+        else if (voter->attempt != s->attempt)
+            t.absent = rank;
+    }
+    return t;
+}
+
+static void hear_go(rlx_watch *w, const rlx_ruling *go)
+{
+    rlx_shrink *s = &w->shrink;
+    if (s->phase == RLX_SHRINK_VOTING && go->list == s->list && go->attempt >= s->first_attempt) {
+        s->go = *go;
+        s->phase = RLX_SHRINK_JOINING;
+    } else if (go->list == s->list || go->list == s->earlier_list) {
+        /* It crossed a veto, and this rank's call is over. Unless it was left out of this one. */
+        if (s->voters[w->rank].attempt >= go->attempt)
+            rule(w, RLX_NOTE_RECALL, go->attempt, go->list,
+                 RLX_BLAME(rlxRemoteError, rlxErrorRank, w->rank,
+                           "rlxCommShrink: rank %d had given up when the last rank came", w->rank));
+    }
+}
+
+static void hear_veto(rlx_watch *w, const rlx_ruling *veto)
+{
+    rlx_shrink *s = &w->shrink;
+    if (s->phase != RLX_SHRINK_VOTING)
+        return;
+    const tally t = count_ballots(w);
+    if (!s->excluded[veto->author] || t.gone >= 0 || t.dissenter >= 0)
+        fail_call(s, &veto->error);
+}
+
+/* Whether the ruling is news, which is then passed on. */
+static bool is_new(rlx_shrink *s, const rlx_note *note)
+{
+    const rlx_ruling *ruling = &note->ruling;
+    if (note->kind == RLX_NOTE_VETO)
+        return ruling->attempt >= s->attempt;
+    if (note->kind == RLX_NOTE_RECALL) {
+        const uint64_t key = rlx_mix(ruling->attempt, ruling->list);
+        for (size_t i = 0; i < RLX_COUNT_OF(s->recalls); i++)
+            if (s->recalls[i] == key)
+                return false;
+        s->recalls[s->nrecalls++ % RLX_COUNT_OF(s->recalls)] = key;
+        return true;
+    }
+    uint64_t *last = &s->voters[ruling->author].go;
+    const bool newer = ruling->attempt > *last;
+    *last = rlx_max(*last, ruling->attempt);
+    return newer;
+}
+
+void rlx_shrink_hear(rlx_watch *w, const rlx_note *note)
+{
+    rlx_shrink *s = &w->shrink;
+    const rlx_ruling *ruling = &note->ruling;
+    if (!have_voters(w))
+        return;
+    if (note->kind == RLX_NOTE_BALLOTS) {
+        const rlx_ballots *b = &note->ballots;
+        move_on(w, b->attempt);
+        for (uint64_t i = 0; b->attempt == s->attempt && i < b->count; i++)
+            take_ballot(s, b->ballots[i].rank, b->ballots[i].list);
+        return;
+    }
+    if (!is_new(s, note))
+        return;
+    rlx_shrink_flush(w); /* the ballots that it rests on go first */
+    rlx_overlay_send(&w->overlay, note);
+    if (note->kind == RLX_NOTE_GO)
+        hear_go(w, ruling);
+    else if (note->kind == RLX_NOTE_VETO)
+        hear_veto(w, ruling);
+    else if (s->phase == RLX_SHRINK_JOINING && ruling->attempt == s->go.attempt &&
+             ruling->list == s->list)
+        fail_call(s, &ruling->error);
+    move_on(w, ruling->attempt + 1);
+}
+
+static rlxResult_t report_gone(rlx_watch *w, int rank)
+{
+    if (rank == w->rank && w->fates[rank] == RLX_FATE_ABORTED)
+        return RLX_BLAME(rlxAborted, rlxErrorRank, rank,
+                         "rlxCommShrink: rank %d aborted the communicator", rank);
+    return rlx_watch_report_loss(w, rank, w->fates[rank],
+                                 ", and rlxCommShrink was not told to exclude it");
+}
+
+void rlx_shrink_lose(rlx_watch *w, int rank)
+{
+    rlx_shrink *s = &w->shrink;
+    rlx_error error = {0};
+    if (s->phase == RLX_SHRINK_JOINING ? s->excluded[rank]
+                                       : s->phase != RLX_SHRINK_VOTING || rank != w->rank)
+        return;
+    rlx_error_keep(&error, report_gone(w, rank));
+    fail_call(s, &error);
+}
+
+void rlx_shrink_tick(rlx_watch *w)
+{
+    rlx_shrink *s = &w->shrink;
+    if (s->refusal.result == rlxSuccess || w->now < s->refused_at + STRAGGLER_SECONDS)
+        return;
+    s->refusal.result = rlxSuccess;
+    for (int rank = 0; s->voters && rank < w->nranks; rank++) {
+        if (s->voters[rank].attempt == s->attempt) {
+            rule(w, RLX_NOTE_VETO, s->attempt, 0,
+                 RLX_FAIL_FOR(rlxRemoteError, rlx_cause_from(w->rank, &s->refusal),
+                              "the call of rank %d was refused: %.400s", w->rank,
+                              s->refusal.message));
+            return;
+        }
+    }
+}
+
+void rlx_watch_refuse_shrink(rlx_watch *w, rlxResult_t result)
+{
+    if (!w)
+        return;
+    rlx_watch_lock();
+    w->shrink.refusal.result = rlxSuccess;
+    rlx_error_keep(&w->shrink.refusal, result);
+    w->shrink.refused_at = w->now;
+    rlx_watch_unlock();
+}
+
+static rlxResult_t report_absent(const rlx_watch *w, int first, double timeout)
+{
+    char list[320] = "";
+    size_t used = 0;
+    for (int rank = first; rank < w->nranks && used < sizeof list; rank++)
+        if (!w->shrink.excluded[rank] && w->shrink.voters[rank].attempt != w->shrink.attempt)
+            used += snprintf(list + used, sizeof list - used, "%srank %d on %s", used ? ", " : "",
+                             rank, rlx_watch_host(w, rank));
+    return RLX_BLAME(rlxTimeout, rlxErrorRank, first,
+                     "rank %d waited %g s (RLX_TIMEOUT) in rlxCommShrink; not arrived: %s%s",
+                     w->rank, timeout, list, used < sizeof list ? "" : "...");
+}
+
+static void veto(rlx_watch *w, const tally *t, double timeout)
+{
+    rlx_shrink *s = &w->shrink;
+    rlx_cause cause = rlx_cause_of(rlxErrorBadData, t->dissenter, rlxOriginNone, 0);
+    cause.witness = w->rank + 1;
+    rule(w, RLX_NOTE_VETO, s->attempt, s->list,
+         t->dissenter >= 0
+             ? RLX_FAIL_FOR(rlxMismatch, cause,
+                            "rlxCommShrink: rank %d and rank %d passed different lists of ranks",
+                            w->rank, t->dissenter)
+         : t->gone >= 0 ? report_gone(w, t->gone)
+                        : report_absent(w, t->absent, timeout));
+}
+
+static void lead(rlx_watch *w, const rlx_settings *settings)
+{
+    rlx_note note = {RLX_NOTE_GO, {{0}}};
+    note.ruling.attempt = w->shrink.attempt;
+    note.ruling.list = w->shrink.list;
+    note.ruling.author = w->rank;
+    const rlxResult_t result = rlx_ticket_issue(settings, &note.ruling.ticket);
+    if (result == rlxSuccess)
+        rlx_shrink_hear(w, &note);
+    else
+        rule(w, RLX_NOTE_VETO, note.ruling.attempt, note.ruling.list, result);
+}
+
+/* The ring of those that remain carries the ballots, whatever has become of the others. Returns
+ * whether this rank is its lowest. */
+static bool join_ring(rlx_watch *w)
+{
+    const bool *excluded = w->shrink.excluded;
+    int next = (w->rank + 1) % w->nranks, lowest = 0;
+    while (excluded[next])
+        next = (next + 1) % w->nranks;
+    while (excluded[lowest])
+        lowest++;
+    if (w->fates[next] == RLX_FATE_PRESENT)
+        rlx_watch_reach(w, next);
+    for (int rank = 0; rank < w->nranks; rank++)
+        if (w->fates[rank] == RLX_FATE_LEFT && !excluded[rank])
+            rlx_watch_lose(w, rank, RLX_FATE_MISSED);
+    return lowest == w->rank;
+}
+
+static void vote(rlx_watch *w, const rlx_settings *settings)
+{
+    rlx_shrink *s = &w->shrink;
+    const double began = w->now;
+    double hopeful_at = began;
+    take_ballot(s, w->rank, s->list);
+    rlx_shrink_flush(w);
+    while (s->phase == RLX_SHRINK_VOTING) {
+        const bool leads = join_ring(w);
+        const tally t = count_ballots(w);
+        const bool doomed = t.gone >= 0 || t.dissenter >= 0;
+        const double timeout = atomic_load(&w->comm->timeout);
+        const double patience = !t.all_here ? STRAGGLER_SECONDS : t.gone < 0 ? DISPUTE_SECONDS : 0;
+        if (!doomed)
+            hopeful_at = w->now;
+
+        if (doomed ? w->now >= hopeful_at + patience : t.absent >= 0 && w->now >= began + timeout)
+            veto(w, &t, timeout);
+        else if (!doomed && t.absent < 0 && leads)
+            lead(w, settings);
+        else
+            rlx_watch_pause(w->period);
+    }
+    rlx_watch_wake();
+}
+
+static rlxResult_t begin(rlx_watch *w, const bool *excluded, const rlx_settings *settings)
+{
+    rlx_shrink *s = &w->shrink;
+    if (s->phase != RLX_SHRINK_IDLE)
+        return RLX_FAIL(rlxInvalidUsage, "rlxCommShrink: rank %d is in this call already", w->rank);
+    if (rlx_fate_is_lost(w->fates[w->rank]))
+        return report_gone(w, w->rank);
+    if (!have_voters(w))
+        return RLX_NO_MEMORY("the list of ranks");
+
+    s->phase = RLX_SHRINK_VOTING;
+    s->excluded = excluded;
+    s->earlier_list = s->list;
+    s->list = rlx_mix_bytes(0, excluded, w->nranks);
+    s->first_attempt = s->attempt;
+    s->refusal.result = rlxSuccess;
+    atomic_store(&s->stop, 0);
+    vote(w, settings);
+    if (s->phase == RLX_SHRINK_JOINING)
+        return rlxSuccess;
+    s->phase = RLX_SHRINK_IDLE;
+    return rlx_error_raise(&s->error);
+}
+
+rlxResult_t rlx_watch_begin_shrink(rlx_watch *w, const bool *excluded, const rlx_settings *settings,
+                                   rlx_ticket *ticket, const _Atomic uint64_t **stop)
+{
+    rlx_watch_lock();
+    const rlxResult_t result = begin(w, excluded, settings);
+    *ticket = w->shrink.go.ticket;
+    *stop = &w->shrink.stop;
+    rlx_watch_unlock();
+    return result;
+}
+
+rlxResult_t rlx_watch_end_shrink(rlx_watch *w, rlxResult_t result)
+{
+    rlx_shrink *s = &w->shrink;
+    rlx_watch_lock();
+    if (result != rlxSuccess && s->phase == RLX_SHRINK_FAILED) {
+        result = rlx_error_raise(&s->error);
+    } else if (result != rlxSuccess) {
+        rlx_error own = {0};
+        rlx_error_keep(&own, result);
+        own.cause.fate = RLX_FATE_PRESENT; /* its ranks are numbered anew */
+        rule(w, RLX_NOTE_RECALL, s->go.attempt, s->list,
+             RLX_FAIL_FOR(rlxRemoteError, rlx_cause_from(w->rank, &own),
+                          "rlxCommShrink failed on rank %d; among the new ranks, %.400s", w->rank,
+                          own.message));
+        rlx_error_raise(&own);
+    }
+    s->phase = RLX_SHRINK_IDLE;
+    rlx_watch_unlock();
+    return result;
+}

@@ -1,0 +1,147 @@
+/* What the watch's parts share. All of it is used under rlx_watch_lock(). */
+#ifndef RLX_HOST_WATCH_STATE_H
+#define RLX_HOST_WATCH_STATE_H
+
+#include "host/comm.h"
+#include "transport/overlay/overlay.h"
+
+/* What has been seen of one side of this rank. Times are on the watch's clock. */
+typedef struct {
+    uint64_t begun, moves;
+    uint64_t wait;    /* 0 unless it waits */
+    bool in_messages; /* its last wait was for a send or receive */
+    double moved, collective_moved;
+    double stuck_since;
+    double late_since; /* later than that if other ranks have moved data meanwhile */
+    bool warned;
+
+    rlx_census census;
+    double census_began;
+    bool census_changed;
+} rlx_vigil;
+
+/* What another rank has done about shrinking. Attempts count from 1. */
+typedef struct {
+    uint64_t attempt, list; /* of its last ballot */
+    uint64_t go;            /* the last attempt on which it ruled so */
+    bool unsent;
+} rlx_voter;
+
+typedef struct {
+    uint64_t attempt;  /* the lowest on which nobody is known to have ruled */
+    rlx_voter *voters; /* by rank; NULL until a rank shrinks */
+    bool has_unsent;
+    uint64_t recalls[16], nrecalls; /* hashes of the last ones, which have been passed on */
+
+    /* This rank's call. */
+    enum { RLX_SHRINK_IDLE, RLX_SHRINK_VOTING, RLX_SHRINK_JOINING, RLX_SHRINK_FAILED } phase;
+    const bool *excluded;
+    uint64_t list, earlier_list, first_attempt;
+    rlx_ruling go;
+    rlx_error error;
+    _Atomic uint64_t stop;
+
+    rlx_error refusal;
+    double refused_at;
+} rlx_shrink;
+
+struct rlx_watch {
+    rlxComm_t comm;
+    int rank, nranks;
+    rlx_overlay overlay;
+    bool listed;
+    rlx_watch *next, *next_tended;
+
+    /* A clock that stands still while this process does, so that it accuses nobody on waking. */
+    double now, real_now;
+    double period; /* between ticks */
+    bool dialling;
+
+    uint8_t *fates; /* an rlx_fate for each rank */
+    bool failed, leaving, thinned;
+    double failed_at;
+    _Atomic uint64_t setup_stop; /* the bootstrap's */
+
+    rlx_vigil vigils[RLX_SIDES];
+    rlx_status told; /* to the neighbours */
+    double told_at;
+    rlx_shrink shrink;
+
+    /* Callers write these without the lock. */
+    _Atomic uint64_t setups, open_setups, queued;
+};
+
+/* thread.c */
+
+/* One lock for all watches. A thread that holds it may take it again. */
+void rlx_watch_lock(void);
+void rlx_watch_unlock(void);
+
+/* Gives up the lock until something has happened, or for `seconds`. */
+void rlx_watch_pause(double seconds);
+
+/* Has the thread look again at what there is to poll, and when. */
+void rlx_watch_wake(void);
+
+/* These two without the lock. */
+rlxResult_t rlx_watch_enlist(rlx_watch *w);
+void rlx_watch_delist(rlx_watch *w);
+
+/* watch.c */
+
+void rlx_watch_read_clock(rlx_watch *w);
+void rlx_watch_tick(rlx_watch *w);
+
+/* Sends what has changed. */
+void rlx_watch_flush(rlx_watch *w);
+
+void rlx_watch_reach(rlx_watch *w, int peer);
+
+static inline const char *rlx_watch_host(const rlx_watch *w, int rank)
+{
+    return rlx_roster_host(&w->comm->roster, rank);
+}
+
+/* losses.c */
+
+/* Notes it, tells all ranks, and fails the communicator unless the rank has only left. */
+void rlx_watch_lose(rlx_watch *w, int rank, rlx_fate fate);
+
+/* Reports that `rank` is lost, and how; `more` ends the message. */
+rlxResult_t rlx_watch_report_loss(const rlx_watch *w, int rank, rlx_fate fate, const char *more);
+
+void rlx_losses_broke(rlx_watch *w, rlx_wire *wire, int errnum);
+void rlx_losses_tick(rlx_watch *w);
+void rlx_losses_tell(const rlx_watch *w, rlx_wire *wire);
+
+/* history.c */
+
+void rlx_history_read(const rlx_watch *w, rlx_side side, rlx_history *history);
+void rlx_history_status(const rlx_watch *w, rlx_status *status);
+
+/* Fails the communicator if the wire's last status does not fit this rank's. */
+void rlx_history_compare(rlx_watch *w, const rlx_status *mine, const rlx_wire *wire);
+
+void rlx_history_print(const rlx_watch *w);
+
+/* Collective `number` of a side, or a setup call, as far as the history knows it. */
+rlx_call_name rlx_history_name(const rlx_watch *w, rlx_side side, uint64_t number);
+
+extern const char *const rlx_side_names[RLX_SIDES];
+
+/* lateness.c */
+
+void rlx_lateness_sample(rlx_watch *w);
+void rlx_lateness_judge(rlx_watch *w);
+void rlx_lateness_hear(rlx_watch *w, rlx_wire *wire, const rlx_census *census);
+void rlx_lateness_flush(rlx_watch *w);
+
+/* shrink.c */
+
+void rlx_shrink_hear(rlx_watch *w, const rlx_note *note);
+void rlx_shrink_lose(rlx_watch *w, int rank);
+void rlx_shrink_tell(rlx_watch *w, rlx_wire *wire);
+void rlx_shrink_tick(rlx_watch *w);
+void rlx_shrink_flush(rlx_watch *w);
+
+#endif

@@ -1,0 +1,105 @@
+/* What neighbours in the overlay say to each other. Every note has one size, and is checked before
+ * anything reads it. */
+#ifndef RLX_TRANSPORT_OVERLAY_NOTE_H
+#define RLX_TRANSPORT_OVERLAY_NOTE_H
+
+#include "base/pulse.h"
+#include "transport/control/root.h"
+
+/* The first two have the values of rlxMemKind_t. Setup is rlxSymAlloc and rlxCommSplit. */
+typedef enum { RLX_SIDE_HOST, RLX_SIDE_DEVICE, RLX_SIDE_SETUP, RLX_SIDES } rlx_side;
+
+/* The rest of a pulse's history may be changing while it is read. */
+#define RLX_RECENT (RLX_HISTORY / 2)
+
+typedef struct {
+    uint64_t begun;
+    uint64_t wait;                   /* if it has long been stuck; see rlx_wait_word() */
+    uint32_t has_queued;             /* collectives that have not begun */
+    uint32_t count;                  /* of `calls` */
+    rlx_past_call calls[RLX_RECENT]; /* the last one is number `begun` - 1 */
+} rlx_history;
+
+typedef struct {
+    rlx_history histories[2];
+    uint64_t setups;  /* begun */
+    uint64_t thinned; /* some rank has left, so the overlay may have come apart */
+} rlx_status;
+
+typedef struct {
+    int32_t rank;
+    uint32_t fate;
+} rlx_loss;
+
+enum { RLX_ANSWER_WAITS = 1, RLX_ANSWER_WAITS_ELSEWHERE = 2, RLX_ANSWER_MISSING = 4 };
+
+typedef struct {
+    uint16_t rank, flags;
+    float quiet; /* seconds since it moved data */
+    uint64_t begun;
+    rlx_signature last;
+} rlx_answer;
+
+#define RLX_ANSWERS 24
+
+/* What is known of one round of asking. Merging two gives the same in any order. */
+typedef struct {
+    uint64_t round;
+    uint32_t side, count;
+    float patience;                  /* seconds for a neighbour to answer */
+    float quiet, collectives_quiet;  /* the least of all ranks */
+    rlx_answer answers[RLX_ANSWERS]; /* of those that are furthest behind */
+} rlx_census;
+
+#define RLX_BALLOTS 48
+
+typedef struct {
+    uint64_t rank;
+    uint64_t list; /* a hash of the ranks to exclude */
+} rlx_ballot;
+
+/* Ranks that have called rlxCommShrink. */
+typedef struct {
+    uint64_t attempt, count;
+    rlx_ballot ballots[RLX_BALLOTS];
+} rlx_ballots;
+
+/* How an attempt to shrink goes on: with `ticket`, or not at all because of `error`. */
+typedef struct {
+    uint64_t attempt, list;
+    int32_t author;
+    rlx_error error;
+    rlx_ticket ticket;
+} rlx_ruling;
+
+typedef enum {
+    RLX_NOTE_STATUS,
+    RLX_NOTE_GOODBYE, /* a last status; the answer is to hang up */
+    RLX_NOTE_LOSS,
+    RLX_NOTE_FAILURE,
+    RLX_NOTE_CENSUS,
+    RLX_NOTE_BALLOTS,
+    RLX_NOTE_GO,     /* a ruling: all are here with this list */
+    RLX_NOTE_VETO,   /* a ruling: they are not */
+    RLX_NOTE_RECALL, /* a ruling: a rank cannot follow the go-ahead */
+} rlx_note_kind;
+
+typedef struct {
+    uint64_t kind;
+    union {
+        uint8_t bytes[800]; /* first, so that an initialiser clears them all */
+        rlx_status status;
+        rlx_loss loss;
+        rlx_error failure;
+        rlx_census census;
+        rlx_ballots ballots;
+        rlx_ruling ruling;
+    };
+} rlx_note;
+
+_Static_assert(sizeof(rlx_note) == 808, "`bytes` covers every kind");
+
+/* Whether every rank, count, index and text in it is in bounds, among `nranks` ranks. */
+bool rlx_note_is_valid(const rlx_note *note, int nranks);
+
+#endif
