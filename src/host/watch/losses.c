@@ -71,8 +71,7 @@ void rlx_losses_tell(const rlx_watch *w, rlx_wire *wire)
 
 void rlx_losses_broke(rlx_watch *w, rlx_wire *wire, int errnum)
 {
-    const bool own_shortage =
-        errnum == EMFILE || errnum == ENFILE || errnum == ENOMEM || errnum == ENOBUFS;
+    const bool own_shortage = rlx_is_shortage(errnum);
     const bool unanswered = errnum == ETIMEDOUT || errnum == EHOSTUNREACH || errnum == ENETUNREACH;
     if (is_out(w) || w->fates[wire->rank] != RLX_FATE_PRESENT)
         return;

@@ -160,6 +160,25 @@ static void exchange_statuses(rlx_watch *w)
         rlx_history_compare(w, &note.status, w->overlay.wires.at[i]);
 }
 
+static const rlx_wire *find_wire(const rlx_watch *w, unsigned state)
+{
+    for (size_t i = 0; i < w->overlay.wires.count; i++)
+        if (w->overlay.wires.at[i]->state == state)
+            return w->overlay.wires.at[i];
+    return NULL;
+}
+
+/* Init cannot end without the regular wires. */
+static void check_hearing(rlx_watch *w)
+{
+    const rlx_wire *due = w->overlay.deaf && !w->failed ? find_wire(w, RLX_WIRE_DUE) : NULL;
+    if (due && due->regular)
+        rlx_health_fail(&w->comm->health,
+                        RLX_FAIL_ERRNO(w->overlay.deaf,
+                                       "rank %d cannot let in its neighbours (ulimit -n)",
+                                       w->rank));
+}
+
 void rlx_watch_tick(rlx_watch *w)
 {
     look_at_board(w);
@@ -168,6 +187,7 @@ void rlx_watch_tick(rlx_watch *w)
     w->dialling = rlx_overlay_retry(&w->overlay);
     if (w->leaving)
         return;
+    check_hearing(w);
     rlx_lateness_sample(w);
     exchange_statuses(w);
     rlx_losses_tick(w);
@@ -218,6 +238,9 @@ static rlxResult_t call_neighbours(rlx_watch *w, double deadline)
             rlx_overlay_call(&w->overlay, peer, deadline, &w->comm->node.board->stop, &fd);
         if (errnum == ECANCELED)
             return rlx_health_explain(&w->comm->health);
+        if (rlx_is_shortage(errnum))
+            return RLX_FAIL_ERRNO(errnum, "rank %d cannot connect to its neighbours (ulimit -n)",
+                                  w->rank);
         if (errnum)
             return RLX_BLAME_STATUS(
                 rlxRemoteError, errnum == ECONNREFUSED ? rlxErrorRank : rlxErrorNetwork, peer,
@@ -230,14 +253,6 @@ static rlxResult_t call_neighbours(rlx_watch *w, double deadline)
         rlx_watch_unlock();
     }
     return rlxSuccess;
-}
-
-static const rlx_wire *find_wire(const rlx_watch *w, unsigned state)
-{
-    for (size_t i = 0; i < w->overlay.wires.count; i++)
-        if (w->overlay.wires.at[i]->state == state)
-            return w->overlay.wires.at[i];
-    return NULL;
 }
 
 /* They have all called by now. A rank that left before it took a call would seem to have died. */

@@ -16,14 +16,6 @@ static int distance(const rlx_overlay *o, int from, int to)
     return (to - from + o->nranks) % o->nranks;
 }
 
-int rlx_overlay_degree(int nranks)
-{
-    int degree = 0;
-    for (int step = 1; step < nranks; step *= 2)
-        degree += is_power_of_two(nranks - step) ? 1 : 2;
-    return degree;
-}
-
 bool rlx_overlay_calls(const rlx_overlay *o, int peer)
 {
     return is_power_of_two(distance(o, o->rank, peer)) &&
@@ -176,7 +168,7 @@ static void accept_callers(rlx_overlay *o)
         else
             open_wire(o, add_wire(o, call.rank, false), fd);
     }
-    o->deaf = errnum != ETIMEDOUT;
+    o->deaf = errnum == ETIMEDOUT ? 0 : errnum;
 }
 
 bool rlx_overlay_retry(rlx_overlay *o)

@@ -49,17 +49,21 @@ typedef struct {
     rlx_contact *contacts; /* by rank; the user gathers them, and the overlay frees them */
     rlx_listener *listener;
     int listener_slot;
-    bool deaf; /* accepting has failed, and is tried again only by rlx_overlay_retry() */
+    int deaf; /* the errno with which accepting has failed; it is tried again only by
+                 rlx_overlay_retry() */
     RLX_VECTOR(rlx_wire *) wires;
 } rlx_overlay;
+
+/* Whether an errno value is about this process, and says nothing of the peer. */
+static inline bool rlx_is_shortage(int errnum)
+{
+    return errnum == EMFILE || errnum == ENFILE || errnum == ENOMEM || errnum == ENOBUFS;
+}
 
 /* Listens, and lists the regular wires as due. Set the first four fields and zero the rest; it may
  * be closed from then on. */
 rlxResult_t rlx_overlay_open(rlx_overlay *o, const rlx_settings *settings);
 void rlx_overlay_close(rlx_overlay *o);
-
-/* How many regular wires a rank has. */
-int rlx_overlay_degree(int nranks);
 
 /* Of a regular wire's two ends, this one calls the other. */
 bool rlx_overlay_calls(const rlx_overlay *o, int peer);
