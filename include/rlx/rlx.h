@@ -12,7 +12,11 @@
  * Failure   rlxInvalidArgument and rlxInvalidUsage mean that nothing was queued and that the
  *           communicator is still usable. Any other failure is final for the communicator: outputs
  *           are undefined, streams move on, and every further call returns the same result.
- *           rlxGetLastError() says what happened.
+ *           rlxGetLastError() says what happened. No call waits for ever: ranks that differ get
+ *           rlxMismatch, a lost rank gives rlxRemoteError, and a late one rlxTimeout. The others
+ *           can go on with rlxCommShrink().
+ * Fork      A forked child is no rank. It can only destroy or abort its copy of a communicator of
+ *           several ranks, which does nothing.
  */
 #ifndef RLX_RLX_H
 #define RLX_RLX_H
@@ -231,8 +235,10 @@ RLX_API rlxResult_t rlxCommFinalize(rlxComm_t comm);
  * other ranks need not call it at the same time. No other thread may be using `comm`, and graphs
  * that captured its calls must not be launched again. NULL is accepted.
  *
- * @retval rlxInvalidUsage A work handle is unfinished, or this thread's open group has a call on
- *                         `comm`. Nothing was freed. */
+ * @retval rlxInvalidUsage A work handle is unfinished while `comm` is healthy, or this thread's
+ * open group has a call on `comm`. Nothing was freed.
+ * @return Any other error is a failure of `comm` that no call had returned, such as a mismatch in a
+ *         call that only sent. Everything was freed. */
 RLX_API rlxResult_t rlxCommDestroy(rlxComm_t comm);
 
 /** Fail `comm`, and return without waiting for any rank. Safe from any thread, whatever others are
@@ -254,7 +260,8 @@ RLX_API rlxResult_t rlxCommAbort(rlxComm_t comm);
 RLX_API rlxResult_t rlxCommShrink(rlxComm_t comm, const int *excludeRanks, int excludeCount,
                                   rlxComm_t *newcomm, const rlxConfig_t *config, int shrinkFlags);
 
-/** The ranks that are known to be dead, cut off or aborted, in rising order. `*count` gets their
+/** The ranks that are known to be dead, cut off or aborted, or to have destroyed `comm` while
+ * others needed them, in rising order. `*count` gets their
  * number, and `ranks` the first `capacity` of them. The list grows as news arrives, also after
  * `comm` has failed. Safe from any thread. */
 RLX_API rlxResult_t rlxCommGetLostRanks(rlxComm_t comm, int *ranks, int capacity, int *count);
