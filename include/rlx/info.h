@@ -1,4 +1,4 @@
-/* What the library is, what it sees, and what it would choose.
+/* What the library is, what it sees, what it would choose, and what it has moved.
  *
  * Set a struct's `size` to its sizeof before passing it. Returned names are static. */
 #ifndef RLX_INFO_H
@@ -27,6 +27,10 @@ typedef struct {
 } rlxDeviceInfo_t;
 
 RLX_API rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info);
+
+/** Load UCX, and give its version. Without it this still succeeds, with "", and
+ * rlxGetLastError(NULL) says why. */
+RLX_API rlxResult_t rlxGetUcxVersion(const char **version);
 
 typedef struct {
     size_t size;
@@ -81,6 +85,28 @@ RLX_API rlxResult_t rlxCommGetPlan(rlxComm_t comm, rlxCollective_t collective, s
 /** How a job of this shape would, with the settings in the environment. It needs no GPU. */
 RLX_API rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective,
                                size_t bytes, rlxMemKind_t kind, rlxPlan_t *plan);
+
+/** What this rank has exchanged with one peer on one kind of memory, since init. */
+typedef struct {
+    size_t size;
+    /** "shared memory", "peer pointers", "IPC", "pinned host memory", the network's name, or
+     * "self". It lasts as long as the communicator. */
+    const char *link;
+    unsigned long long bytesSent, bytesReceived; /**< Of data, whether copied or lent. */
+    unsigned long long slotsSent, slotsReceived; /**< Each holds one slice, or an empty message. */
+    double secondsWaited; /**< For this peer, in waits of more than some microseconds. */
+} rlxTraffic_t;
+
+/** It is local, and takes time in proportion to the ranks. With rlxMemDevice it counts as a stream
+ * call, and first waits for those that are queued. Not for a work's callback. */
+RLX_API rlxResult_t rlxCommGetTraffic(rlxComm_t comm, int peer, rlxMemKind_t kind,
+                                      rlxTraffic_t *traffic);
+
+/** Write a table of all that, with a row for each link that has been used. As much as fits goes to
+ * `buffer`, with a terminator, and `*needed` gets the capacity for all of it. Either may be NULL;
+ * if both are, the table goes to stderr. On a communicator with GPUs, it waits as above. */
+RLX_API rlxResult_t rlxCommPrintTraffic(rlxComm_t comm, char *buffer, size_t capacity,
+                                        size_t *needed);
 
 #ifdef __cplusplus
 }

@@ -3,6 +3,7 @@
 #include "algos/geometry.h"
 #include "host/comm.h"
 #include "host/fold/fold.h"
+#include "transport/net/builtin.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -55,6 +56,15 @@ rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info)
 {
     CHECK_STRUCT(info);
     return rlx_gpu_describe(device, info);
+}
+
+rlxResult_t rlxGetUcxVersion(const char **version)
+{
+    const char *why = "";
+    RLX_NEED(version);
+    const bool loaded = rlx_net_ucx(&why);
+    *version = loaded ? rlx_net_ucx_version() : "";
+    return loaded ? rlxSuccess : rlx_error_repeat(rlxSuccess, why);
 }
 
 rlxResult_t rlxGetSettingCount(int *count)

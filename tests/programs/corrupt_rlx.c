@@ -1,6 +1,8 @@
-/* Preloaded before librlx, this breaks it in the way that CORRUPT names, to test the benchmarks.
+/* Preloaded before librlx, this breaks it in the way that CORRUPT names, to test the programs.
  *
  * idle       every collective returns success and does nothing
+ * bad-send   what rank 1 sends to rank 2 from host memory has its first bit flipped
+ * lost-send  rank 1 is killed when it sends to rank 2
  * The rest apply to rlxAllReduce on host memory:
  * unreduced  each rank gets its own input back
  * low-bit    rank 1's last element has its lowest bit flipped
@@ -98,6 +100,13 @@ rlxResult_t rlxScatter(const void *send, void *recv, size_t count, rlxDataType_t
 rlxResult_t rlxSend(const void *send, size_t count, rlxDataType_t type, int peer, rlxComm_t comm,
                     rlxStream_t stream)
 {
+    int rank = 0;
+
+    REAL(rlxCommUserRank)(comm, &rank);
+    if (mode_is("bad-send") && rank == 1 && peer == 2 && count)
+        *(unsigned char *)send ^= 1;
+    if (mode_is("lost-send") && rank == 1 && peer == 2)
+        raise(SIGKILL);
     return UNLESS_IDLE(rlxSend, send, count, type, peer, comm, stream);
 }
 

@@ -1,9 +1,11 @@
 """Running the built programs, and reading the benchmarks' table."""
 
 import os
+import socket
 import subprocess
 import sys
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Optional
 
@@ -31,6 +33,21 @@ REDUCTIONS = {(t, op) for t in INTEGERS + FLOATS for op in ARITHMETIC} | {
 Env = dict[str, str]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 SIMULATED_GPU = {"LD_LIBRARY_PATH": os.environ.get("TEST_SIMGPU", "")}
+
+# As any user, on any number of cores, and over loopback and shared memory only.
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_pml": "ob1",
+}
 
 
 def corrupted(mode: str) -> Env:
@@ -98,6 +115,22 @@ def run(command: list, env: Env) -> Result:
         check=False,
     )
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def run_job(command: list, ranks: list[Env]) -> list[Result]:
+    """One process for each of `ranks`, which rlxCommInitEnv joins together."""
+    with socket.socket() as reserved:
+        # Bound but not listening, so that rank 0 can have the port and no other job is given it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        job = {
+            "RLX_COMM_ID": f"127.0.0.1:{reserved.getsockname()[1]}",
+            "RLX_NRANKS": str(len(ranks)),
+            "UCX_NET_DEVICES": "lo",
+        }
+        with ThreadPoolExecutor(len(ranks)) as pool:
+            envs = [{**job, "RLX_RANK": str(rank), **own} for rank, own in enumerate(ranks)]
+            return list(pool.map(lambda env: run(command, env), envs))
 
 
 def perf_command(program: str, flags: str, *more: object) -> list:

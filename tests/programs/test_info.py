@@ -1,5 +1,6 @@
 """rlx-info, and the page that is made from it."""
 
+import itertools
 import os
 import re
 import unittest
@@ -33,6 +34,7 @@ class InfoTest(ProgramTest):
         out = self.output(info(RLX_TIMEOUT="12", RLX_SECRET="hunter2"))
         self.assertRegex(out, r"^Build\n  \S+: ")
         self.assertRegex(out, r"\nDevices\n  none: \S")
+        self.assertRegex(out, r"\nNetworks\n  tcp\n  (ucx: \d|no ucx: \S)")
         self.assertIn("RLX_TIMEOUT = 12 (default: 600)", out)
         self.assertIn("RLX_DEBUG (default: warn)", out)
         self.assertNotIn("hunter2", out)
@@ -64,6 +66,10 @@ class InfoTest(ProgramTest):
             self.assertNotEqual(self.plan(f"allreduce {change}"), base, change)
         self.assertEqual({row[0] for row in self.plan("allreduce", RLX_ALGO="tree")}, {"tree"})
 
+    def test_eight_nodes_go_from_tree_to_ring(self):
+        choices = [row[0] for row in self.plan("allreduce --nodes 8 --ranks-per-node 1")]
+        self.assertEqual([name for name, _ in itertools.groupby(choices)], ["tree", "ring"])
+
     def test_bad_flags(self):
         for flags, message in {
             "--plan everything": "allreduce",
@@ -73,6 +79,7 @@ class InfoTest(ProgramTest):
             "--plan reduce --nodes 2000000000 --ranks-per-node 2000000000": "ranks",
             "--plan reduce --mem disk": "host or device",
             "--plan reduce --settings-markdown": "do not go together",
+            "--plan reduce --check": "do not go together",
             "--nodes 2": "need --plan",
             "--bogus": "unknown flag '--bogus'",
             "extra": "unexpected argument 'extra'",

@@ -8,22 +8,17 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from support import NO_GPU, PROGRAMS, SIMULATED_GPU, ProgramTest, corrupted, main, perf_command, run
-
-# As any user, on any number of cores, and over loopback and shared memory only.
-OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "OMPI_MCA_mpi_yield_when_idle": "1",
-    "OMPI_MCA_odls_base_sigkill_timeout": "0",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_pml": "ob1",
-}
+from support import (
+    NO_GPU,
+    OPEN_MPI,
+    PROGRAMS,
+    SIMULATED_GPU,
+    ProgramTest,
+    corrupted,
+    main,
+    perf_command,
+    run,
+)
 
 
 def mpirun(processes, program, flags, *more, env=NO_GPU):

@@ -1,4 +1,5 @@
 /* rlx-info: what the library is, what it sees, and what it would choose. */
+#include "check/check.h"
 #include "print.h"
 
 #include <getopt.h>
@@ -10,15 +11,18 @@
 
 static const char usage[] =
     "Usage: rlx-info\n"
-    "           Print the build, the algorithms, the devices and the settings.\n"
+    "           Print the build, the algorithms, the networks, the devices and the settings.\n"
     "       rlx-info --plan COLLECTIVE [--nodes N] [--ranks-per-node M] [--mem host|device]\n"
     "           Print each size's choice of algorithm, and the model's estimate for each.\n"
     "           The default is 1 node of 8 ranks, on device memory if there is a GPU here.\n"
+    "       mpirun ... rlx-info --check\n"
+    "           Try every link of the job, and say what to fix. Another launcher will do,\n"
+    "           with RLX_COMM_ID set to rank 0's host:port.\n"
     "       rlx-info --settings-markdown\n"
     "           Print the settings as a Markdown table.\n";
 
 typedef struct {
-    bool plan, markdown, has_shape, has_kind;
+    bool plan, check, markdown, has_shape, has_kind;
     plan_query query;
 } request;
 
@@ -80,6 +84,7 @@ static request parse(int argc, char **argv)
                                           {"ranks-per-node", required_argument, NULL, 'r'},
                                           {"mem", required_argument, NULL, 'm'},
                                           {"settings-markdown", no_argument, NULL, 's'},
+                                          {"check", no_argument, NULL, 'c'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
     request r = {.query = {.nodes = 1, .ranks_per_node = 8}};
@@ -102,6 +107,9 @@ static request parse(int argc, char **argv)
             r.has_kind = true;
             r.query.kind = parse_kind(optarg);
             break;
+        case 'c':
+            r.check = true;
+            break;
         case 's':
             r.markdown = true;
             break;
@@ -118,8 +126,8 @@ static request parse(int argc, char **argv)
         refuse("unexpected argument '%s'; --help lists the flags", argv[optind]);
     if (r.has_shape && !r.plan)
         refuse("--nodes, --ranks-per-node and --mem need --plan");
-    if (r.plan && r.markdown)
-        refuse("--plan and --settings-markdown do not go together");
+    if (r.plan + r.check + r.markdown > 1)
+        refuse("--plan, --check and --settings-markdown do not go together");
     return r;
 }
 
@@ -141,7 +149,8 @@ static rlxResult_t answer(request *r)
 int main(int argc, char **argv)
 {
     request r = parse(argc, argv);
-    const rlxResult_t result = answer(&r);
+    const int status = r.check ? check_job() : 0;
+    const rlxResult_t result = r.check ? rlxSuccess : answer(&r);
 
     if (fflush(stdout) != 0 || ferror(stdout)) {
         fprintf(stderr, "rlx-info: cannot write to stdout\n");
@@ -149,5 +158,5 @@ int main(int argc, char **argv)
     }
     if (result != rlxSuccess)
         fprintf(stderr, "rlx-info: %s\n", rlxGetLastError(NULL));
-    return result != rlxSuccess;
+    return status || result != rlxSuccess;
 }

@@ -32,6 +32,19 @@ static rlxResult_t print_devices(void)
     return result;
 }
 
+static rlxResult_t print_networks(void)
+{
+    const char *version = "";
+    const rlxResult_t result = rlxGetUcxVersion(&version);
+
+    printf("\nNetworks\n  tcp\n");
+    if (*version)
+        printf("  ucx: %s\n", version);
+    else
+        printf("  no ucx: %s\n", rlxGetLastError(NULL));
+    return result;
+}
+
 static void print_algorithms(void)
 {
     printf("\nAlgorithms\n");
@@ -47,5 +60,6 @@ rlxResult_t print_system(void)
 {
     print_build();
     print_algorithms();
-    return print_devices();
+    const rlxResult_t result = print_networks();
+    return result == rlxSuccess ? print_devices() : result;
 }

@@ -1,4 +1,5 @@
-target_sources(rlx_core PRIVATE host/observe/json.c host/observe/trace.c host/observe/trace_file.c)
+target_sources(rlx_core PRIVATE
+  host/observe/counters.c host/observe/json.c host/observe/trace.c host/observe/trace_file.c)
 if(RLX_HAVE_CUDA)
   find_path(RLX_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
 endif()
