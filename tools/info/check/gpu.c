@@ -21,14 +21,14 @@
 
 enum { STREAM_NON_BLOCKING = 1 };
 
+static int device;
+static struct CUctx_st *context;
+
 static struct {
 #define X(name, suffix, ...) int (*(name))(__VA_ARGS__);
     DRIVER_FUNCTIONS(X)
 #undef X
 } cu;
-
-static int device;
-static struct CUctx_st *context;
 
 static bool succeeds(int status, const char *function)
 {
