@@ -105,7 +105,7 @@ class TraceTest(ObserveTest):
     def test_a_bad_name_fails_init_on_every_rank(self):
         os.mkfifo(self.folder / "pipe.1")
         for name, words in {
-            "absent/t": "absent/t.1\": No such file",
+            "absent/t": 'absent/t.1": No such file',
             "pipe": "regular file",
             "t%": "after a %",
             "t%q": "after a %",

@@ -55,7 +55,9 @@ class CheckTest(ObserveTest):
         ranks = on_gpus(4, SIMGPU_PEER="pairs", RLX_NET="tcp")
         ranks[3]["RLX_HOSTID"] = "b"
         out = self.report(ranks)
-        links = r"device +rank 1 +IPC\n +device +rank 2 +pinned host memory\n +device +rank 3 +tcp\n"
+        links = (
+            r"device +rank 1 +IPC\n +device +rank 2 +pinned host memory\n +device +rank 3 +tcp\n"
+        )
         self.assertRegex(out, links + r"rank 1 on \S+, GPU 1\n")
         self.assertIn("Slow: rank 0 and rank 2 pass GPU data through pinned host memory", out)
         self.assertIn("no peer access", out)

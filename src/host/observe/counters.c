@@ -88,13 +88,13 @@ static rlxResult_t print(rlxComm_t comm, char *buffer, size_t capacity, size_t *
 rlxResult_t rlxCommGetTraffic(rlxComm_t comm, int peer, rlxMemKind_t kind, rlxTraffic_t *traffic)
 {
     RLX_TRY(rlx_check_not_in_callback(__func__));
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     return get(__func__, comm, peer, kind, traffic);
 }
 
 rlxResult_t rlxCommPrintTraffic(rlxComm_t comm, char *buffer, size_t capacity, size_t *needed)
 {
     RLX_TRY(rlx_check_not_in_callback(__func__));
-    RLX_TRY(rlx_comm_check(comm, __func__));
+    RLX_ENTER(comm);
     return print(comm, buffer, capacity, needed);
 }
