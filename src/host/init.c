@@ -165,9 +165,11 @@ static rlxResult_t init_rank(const char *function, rlxComm_t *comm, int nranks,
     rlx_init init = {.out = comm, .rank = rank, .nranks = nranks};
     if (comm)
         *comm = NULL;
-    RLX_TRY(
-        rlx_group_note(rlx_error_classify(rlx_ticket_decode(id, &init.ticket), rlxErrorBadData)));
-    const rlxResult_t result = prepare_join(&init, function, config);
+    rlxResult_t result = rlx_error_classify(rlx_ticket_decode(id, &init.ticket), rlxErrorBadData);
+    if (result == rlxInvalidArgument)
+        return rlx_group_note(result);
+    if (result == rlxSuccess)
+        result = prepare_join(&init, function, config);
     if (result == rlxSuccess)
         return rlx_group_submit_init(&init);
     rlx_init_cancel(&init, 1, result);

@@ -258,12 +258,11 @@ TEST(Refusal, OfABadSettingOrConfig)
     });
 }
 
-TEST(Site, RanksOnDifferentNodesAreAllToldSo)
+TEST(Site, RanksOnDifferentNodesJoin)
 {
-    run(As::processes, 4, [](const Rank &me) {
-        set_env("RLX_HOSTID", me.rank < 2 ? "left" : "right");
-        EXPECT_TRUE(fails(try_init(4, me.new_id(), me.rank), rlxUnsupported, "RLX_HOSTID"));
-        set_env("RLX_HOSTID", "same");
+    run(As::processes, 5, [](const Rank &me) {
+        set_env("RLX_HOSTID", me.rank % 2 ? "left" : "right");
+        set_env("RLX_NET", "tcp");
         join_and_use(me, me.new_id());
     });
 }

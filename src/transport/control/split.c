@@ -113,28 +113,37 @@ static rlxResult_t meet(splitter *s, int color, int key, const rlx_settings *set
     return rlx_tree_agree(s->old, s->listener, s->stage, result);
 }
 
+/* New neighbours may have passed a vote that failed here, so they too are told why. */
+static rlxResult_t conclude(splitter *s, rlxResult_t result)
+{
+    rlx_greeting call;
+    int fd;
+    if (result == rlxSuccess)
+        result = take_children(s);
+    while (result != rlxSuccess && s->b->open && !rlx_listener_accept(s->listener, 0, &call, &fd)) {
+        rlx_tree_take_child(s->b, &call, &fd);
+        rlx_socket_close(&fd);
+    }
+    rlx_listener_close(s->listener);
+    return rlx_tree_fail(s->b, result);
+}
+
 rlxResult_t rlx_bootstrap_split(rlx_bootstrap *b, rlx_bootstrap *parent, int color, int key,
                                 const rlx_settings *settings, rlxResult_t so_far)
 {
     splitter s = {b, parent, .stage = "rlxCommSplit"};
-    rlxResult_t result = meet(&s, color, key, settings, so_far);
-    if (result == rlxSuccess)
-        result = rlx_tree_fail(b, take_children(&s));
-    rlx_listener_close(s.listener);
-    return result;
+    return conclude(&s, meet(&s, color, key, settings, so_far));
 }
 
 rlxResult_t rlx_bootstrap_branch(rlx_bootstrap *b, rlx_bootstrap *trunk, int color,
                                  const int *names, const rlx_settings *settings)
 {
     splitter s = {b, trunk, .stage = "meeting on the nodes"};
-    rlxResult_t result = meet(&s, color, 0, settings, rlxSuccess);
+    const rlxResult_t result = meet(&s, color, 0, settings, rlxSuccess);
+    b->names = names;
     if (result == rlxSuccess) {
-        b->names = names;
         b->trunk = trunk;
         trunk->branch = b;
-        result = rlx_tree_fail(b, take_children(&s));
     }
-    rlx_listener_close(s.listener);
-    return result;
+    return conclude(&s, result);
 }
