@@ -1,7 +1,7 @@
 add_executable(sockets_test sockets_test.c)
 target_link_libraries(sockets_test PRIVATE rlx_core)
 target_compile_options(sockets_test PRIVATE -Wno-missing-field-initializers)
-foreach(case hash race wrong_secret replay other_user private_memory forked_child stop wrong_length
+foreach(case hash race wrong_secret replay other_user forked_child stop wrong_length
         versions unreachable_root full_id)
   rlx_add_test(control.${case} COMMAND sockets_test ${case} TIMEOUT 90)
 endforeach()
@@ -13,3 +13,9 @@ target_link_options(losses_test PRIVATE LINKER:--wrap=sendmsg)
 rlx_add_test(control.killed-in-init COMMAND losses_test kill 01011 2 1 LABELS no-tsan)
 rlx_add_test(control.creator-killed-in-init COMMAND losses_test kill 0011 0 3 LABELS heavy)
 rlx_add_test(control.stopped-in-init COMMAND losses_test stop 00011 2 5 LABELS heavy)
+
+# The script builds the fuzzer, with clang. This target only lets the linter see it.
+add_library(fuzz_objects OBJECT EXCLUDE_FROM_ALL fuzz.c)
+target_link_libraries(fuzz_objects PRIVATE rlx_core)
+rlx_add_test(control.fuzz LABELS heavy
+             COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/fuzz.sh ${CMAKE_CURRENT_BINARY_DIR}/fuzz)

@@ -75,14 +75,15 @@ static void be_rank(board *b, int rank, int step)
     }
     const rlxResult_t result = rlxCommInitRank(&comm, nranks, b->id, rank);
     countdown = 0;
+    /* The ID's maker stays, as it must. So do those that succeeded, or the others could rightly
+     * say that they were lost. */
+    b->returned += rank != victim;
+    while ((rank == 0 || result == rlxSuccess) && b->returned < nranks - 1)
+        usleep(1000);
     if (rank == victim)
         b->unharmed = result == rlxSuccess;
     else if (result != rlxSuccess)
         check_blame(result);
-    /* Those that succeeded stay, or the others could rightly say that they were lost. */
-    b->returned += rank != victim;
-    while (result == rlxSuccess && b->returned < nranks - 1)
-        usleep(1000);
     _exit(0);
 }
 

@@ -316,18 +316,25 @@ static void *run(void *arg)
     return NULL;
 }
 
-rlxResult_t rlx_root_start(rlx_ticket *ticket, uint64_t node)
+static root *new_root(const rlx_secret *secret, uint64_t node)
 {
     root *r = malloc(sizeof *r);
+    if (r)
+        *r = (root){.secret = *secret,
+                    .node = node,
+                    .process = rlx_process_token(),
+                    .creator = RLX_NO_RANK,
+                    .gone = -1,
+                    .deadline = INFINITY,
+                    .timeout = INFINITY};
+    return r;
+}
+
+rlxResult_t rlx_root_start(rlx_ticket *ticket, uint64_t node)
+{
+    root *r = new_root(&ticket->secret, node);
     if (!r)
         return RLX_NO_MEMORY("the root");
-    *r = (root){.secret = ticket->secret,
-                .node = node,
-                .process = rlx_process_token(),
-                .creator = RLX_NO_RANK,
-                .gone = -1,
-                .deadline = INFINITY,
-                .timeout = INFINITY};
 
     pthread_t thread;
     rlxResult_t result = rlx_listener_open(&ticket->root, &ticket->secret, &r->listener);

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Builds the fuzzer from the few sources that it needs, and gives it a short, seeded run.
+#
+# Usage: fuzz.sh PROGRAM [libFuzzer option]...
+set -euo pipefail
+program=$1
+shift
+cd "$(dirname "$0")/../.."
+
+runtime=$(clang -print-resource-dir 2>/dev/null || true)
+if [[ -z $runtime || -z $(find -L "$runtime" -name 'libclang_rt.fuzzer*.a') ]]; then
+    echo "skipped: this needs clang and its libFuzzer"
+    exit 77
+fi
+flags=(-std=c11 -D_GNU_SOURCE -g -Isrc -Iinclude "-fsanitize=address,undefined"
+    -fno-sanitize-recover=all)
+control=src/transport/control
+# Tracing the keyed hash would take most of the time, and guide the fuzzer nowhere.
+clang "${flags[@]}" -O2 -c -o "$program.o" $control/greeting.c
+clang "${flags[@]}" -fsanitize=fuzzer -o "$program" "$program.o" tests/control/fuzz.c \
+    src/base/{error,log,thread}.c \
+    $control/{address,bootstrap,dial,fork_guard,listener,socket,ticket,tree}.c -lm
+
+# Older sanitizer runtimes cannot start where the kernel randomises 32 bits of each address.
+launch=()
+if setarch --addr-no-randomize true 2>/dev/null; then
+    launch=(setarch --addr-no-randomize)
+fi
+exec "${launch[@]}" "$program" -seed=1 -runs=15000 -max_len=2048 -len_control=20 -timeout=30 \
+    -verbosity=0 -print_final_stats=1 -artifact_prefix="$program-" "$@"
