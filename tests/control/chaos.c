@@ -10,11 +10,11 @@
 #include "chaos.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
 #include <math.h>
-#include <rlx/info.h>
 
 #define HANG_SECONDS 60
 
@@ -332,9 +332,12 @@ static void look_around(void)
     if ((options.loopback = reap(pid) != 0))
         puts("Without namespaces: nodes are RLX_HOSTID values on loopback, and none is cut off.");
 
+#ifdef RLXTEST_UCX
     if ((pid = spawn()) == 0)
-        _exit(!has_ucx());
-    if (!(options.ucx = reap(pid) == 0))
+        _exit(!dlopen("libucp.so.0", RTLD_NOW));
+    options.ucx = reap(pid) == 0;
+#endif
+    if (!options.ucx)
         puts("Without UCX.");
 #ifdef RLXTEST_CUDA
     options.device = true;
