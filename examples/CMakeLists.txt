@@ -1,6 +1,9 @@
 add_executable(all_reduce_host all_reduce_host.c)
 target_link_libraries(all_reduce_host PRIVATE rlx::rlx)
 
+add_executable(survive survive.c)
+target_link_libraries(survive PRIVATE rlx::rlx)
+
 # nvcc links this one itself, without the runtime that a sanitized library would need.
 if(RLX_HAVE_CUDA AND NOT RLX_SANITIZE)
   set(program ${CMAKE_CURRENT_BINARY_DIR}/all_reduce_cuda)

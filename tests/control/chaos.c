@@ -41,13 +41,10 @@ typedef enum {
     FIGURES
 } figure;
 
-static const char *const figures[] = {"killed rank named on all survivors",
-                                      "the same, in init",
-                                      "mismatch reported on all ranks",
-                                      "stopped or cut-off rank named",
-                                      "abort returned",
-                                      "aborted rank named",
-                                      "silent or unknown in init (RLX_TIMEOUT)"};
+static const char *const figures[] = {
+    "killed rank named on all survivors",     "the same, in init", "mismatch reported on all ranks",
+    "stopped or cut-off rank named",          "abort returned",    "aborted rank named",
+    "silent or unknown in init (RLX_TIMEOUT)"};
 
 typedef struct {
     bool passed;

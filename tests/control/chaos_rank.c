@@ -165,9 +165,8 @@ static rlxResult_t make_calls(void)
             arm(CALLS, 0.005);
         if (i == p->calls && odd)
             b->struck = now();
-        result = i == p->calls && p->fault == MISMATCH
-                     ? reduction(comm, rank, p->nranks, seed, odd)
-                     : any_call(comm, rank, p->nranks, seed);
+        result = i == p->calls && p->fault == MISMATCH ? reduction(comm, rank, p->nranks, seed, odd)
+                                                       : any_call(comm, rank, p->nranks, seed);
     }
     return result;
 }

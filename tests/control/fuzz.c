@@ -2,9 +2,10 @@
  * byte chooses the reader. Whatever the input says, the only sockets used are this program's own.
  *
  * For a longer run: tests/control/fuzz.sh build/fuzz -runs=-1 -max_total_time=600 */
-#include "transport/control/root.c" // NOLINT(bugprone-suspicious-include): run without its thread
 #include "base/log.h"
+#include "transport/control/root.c" // NOLINT(bugprone-suspicious-include): run without its thread
 #include "transport/control/tree.h"
+#include "transport/overlay/overlay.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -192,9 +193,77 @@ static void read_tree(input *in)
     close(ends[1][1]);
 }
 
+#define NOTE_RANKS 5
+
+static void touch(uint64_t rank) { require(rank < NOTE_RANKS); }
+
+static void touch_error(const rlx_error *error)
+{
+    require(error->result != rlxSuccess);
+    check_error(rlx_error_raise(error), NOTE_RANKS);
+    require(strnlen(error->message, sizeof error->message) < sizeof error->message);
+    if (error->cause.fate)
+        touch(error->cause.blamed - 1);
+}
+
+/* Stands in for the watch, which uses these numbers as indices. */
+static void hear_note(void *user, rlx_wire *wire, const rlx_note *note)
+{
+    const uint64_t kind = note->kind;
+    require(!user && wire->rank == 1 && kind <= RLX_NOTE_RECALL);
+    for (int side = 0; side < 2 && kind <= RLX_NOTE_GOODBYE; side++) {
+        const rlx_history *history = &note->status.histories[side];
+        require(history->count <= RLX_COUNT_OF(history->calls));
+        touch(history->wait ? rlx_wait_peer(history->wait) : 0);
+    }
+    for (uint32_t i = 0; kind == RLX_NOTE_CENSUS && i < note->census.count; i++)
+        touch(note->census.answers[i].rank);
+    for (uint64_t i = 0; kind == RLX_NOTE_BALLOTS && i < note->ballots.count; i++)
+        touch(note->ballots.ballots[i].rank);
+    require(kind != RLX_NOTE_CENSUS || note->census.side < RLX_SIDES);
+    if (kind == RLX_NOTE_LOSS)
+        touch(note->loss.rank);
+    if (kind >= RLX_NOTE_GO)
+        touch(note->ruling.author);
+    if (kind == RLX_NOTE_FAILURE || kind > RLX_NOTE_GO)
+        touch_error(kind == RLX_NOTE_FAILURE ? &note->failure : &note->ruling.error);
+}
+
+static void note_opened(void *user, rlx_wire *wire) { require(!user && wire->fd >= 0); }
+
+static void note_broke(void *user, rlx_wire *wire, int errnum)
+{
+    require(!user && wire->fd < 0 && (errnum == EPROTO || errnum == ECONNRESET));
+}
+
+static void read_notes(input *in)
+{
+    static const rlx_overlay_events events = {note_opened, hear_note, note_broke};
+    static const rlx_settings loopback = {.ifname = "=lo"};
+    rlx_overlay o = {0, NOTE_RANKS, .events = &events};
+    struct pollfd fds[2 * NOTE_RANKS];
+    size_t count = 0;
+    int ends[2];
+    require(rlx_overlay_open(&o, &loopback) == rlxSuccess);
+    require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
+    rlx_overlay_attach(&o, 1, ends[0]);
+    for (int i = 0; i < 4 && in->left; i++) {
+        rlx_note note = {take_byte(in) % 10, {{0}}};
+        take(in, note.bytes, rlx_min(4 * take_byte(in), sizeof note.bytes));
+        rlx_socket_send(ends[1], &note, sizeof note, 0);
+    }
+    rlx_socket_send(ends[1], in->at, in->left, 0);
+    close(ends[1]);
+    rlx_overlay_list(&o, fds, &count);
+    poll(fds, count, 0);
+    rlx_overlay_serve(&o, fds);
+    rlx_overlay_close(&o);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static void (*const readers[])(input *) = {read_id, read_stranger, read_as_root, read_tree};
+    static void (*const readers[])(input *) = {read_id, read_stranger, read_as_root, read_tree,
+                                               read_notes};
     if (!listener) {
         rlx_log_set_level(RLX_LOG_NONE);
         home = (rlx_address){.node = 1, .endpoints = {{AF_INET, 0, {127, 0, 0, 1}}}};

@@ -72,6 +72,10 @@ void rlx_error_bound(rlx_error *error, int nranks)
         error->result = rlxInternalError;
     if (error->cause.blamed > (uint32_t)nranks)
         error->cause.blamed = 0;
+    if (error->cause.witness > (uint32_t)nranks)
+        error->cause.witness = 0;
+    if (!error->cause.blamed || !rlx_fate_is_lost(error->cause.fate))
+        error->cause.fate = RLX_FATE_PRESENT;
     if (error->cause.kind > rlxErrorFailedEarlier)
         error->cause.kind = rlxErrorNone;
     if (error->cause.origin > rlxOriginNetwork)
