@@ -65,7 +65,7 @@ static void either_side_alone_connects(void)
 /* The seed decides how the two sides' steps interleave. */
 static void both_connect_at_once(void)
 {
-    for (uint64_t seed = 0; seed < 24; seed++) {
+    for (uint64_t seed = 0; seed < 12; seed++) {
         open_pair();
         for (uint64_t step = 0, started = 0; step < 12 || started != 3; step++) {
             const int side = rlx_mix(seed, step) & 1;

@@ -63,15 +63,16 @@ static void make_endpoint(rlx_ucx_peer *peer, const void *address)
 static void report_loss(rlx_ucx_peer *peer)
 {
     const rlxNetSetup_t *setup = peer->ucx->setup;
-    const bool ended = peer->status == UCS_ERR_CONNECTION_RESET;
+    const rlx_ucx_description what = rlx_ucx_describe(peer->status);
     char reason[RLX_MESSAGE_BYTES];
 
-    snprintf(reason, sizeof reason, "%s: %s%s",
-             ended ? "its UCX connection ended" : "UCX cannot reach it",
-             rlx_ucx_describe(peer->status).text,
-             ended ? ""
-                   : "; if it is running, choose other devices with RLX_SOCKET_IFNAME or "
-                     "RLX_UCX_NET_DEVICES, or set RLX_NET=tcp");
+    if (peer->status == UCS_ERR_CONNECTION_RESET)
+        snprintf(reason, sizeof reason, "its UCX connection ended: %s", what.text);
+    else
+        snprintf(reason, sizeof reason,
+                 "it cannot be reached through %.64s (if it is running, choose other devices with "
+                 "RLX_SOCKET_IFNAME or RLX_UCX_NET_DEVICES, or set RLX_NET=tcp): %s",
+                 peer->ucx->context->devices, what.text);
     peer->lost = true;
     setup->lost(setup->user, peer->rank, peer->status, reason);
 }
@@ -142,8 +143,9 @@ static rlxResult_t map(rlx_ucx *ucx, void *data, size_t bytes, size_t *key_bytes
 
     if (!RLX_RESERVE(ucx->regions, 1))
         return RLX_NO_MEMORY("a UCX region");
-    RLX_TRY(rlx_ucx_check(rlx_ucp.mem_map(ucx->context, &params, &memory), "register memory"));
-    const ucs_status_t status = rlx_ucp.rkey_pack(ucx->context, memory, &key, key_bytes);
+    RLX_TRY(
+        rlx_ucx_check(rlx_ucp.mem_map(ucx->context->handle, &params, &memory), "register memory"));
+    const ucs_status_t status = rlx_ucp.rkey_pack(ucx->context->handle, memory, &key, key_bytes);
     ucx->regions.at[ucx->regions.count++] = (rlx_ucx_region){memory, status ? NULL : key};
     return rlx_ucx_check(status, "make a key for memory");
 }
@@ -236,7 +238,7 @@ static void ucx_close(void *net, double seconds)
     for (size_t i = 0; i < ucx->regions.count; i++) {
         if (ucx->regions.at[i].key)
             rlx_ucp.rkey_buffer_release(ucx->regions.at[i].key);
-        rlx_ucp.mem_unmap(ucx->context, ucx->regions.at[i].memory);
+        rlx_ucp.mem_unmap(ucx->context->handle, ucx->regions.at[i].memory);
     }
     if (ucx->context)
         rlx_ucx_context_release(ucx->context);
@@ -277,7 +279,8 @@ static rlxResult_t start_worker(rlx_ucx *ucx)
     if (!(ucx->peers = calloc(ucx->setup->nranks, sizeof(rlx_ucx_peer *))))
         return RLX_NO_MEMORY("the UCX network");
     RLX_TRY(rlx_ucx_context_acquire(ucx->setup->interfaces, &ucx->context));
-    RLX_TRY(rlx_ucx_check(rlx_ucp.worker_create(ucx->context, &params, &worker), "make a worker"));
+    RLX_TRY(rlx_ucx_check(rlx_ucp.worker_create(ucx->context->handle, &params, &worker),
+                          "make a worker"));
     ucx->worker = worker;
     RLX_TRY(rlx_ucx_check(rlx_ucp.worker_set_am_recv_handler(worker, &handler), "take messages"));
     RLX_TRY(rlx_ucx_check(rlx_ucp.worker_get_efd(worker, &ucx->events), "wake a thread"));

@@ -44,7 +44,7 @@ typedef struct {
 
 struct rlx_ucx {
     const rlxNetSetup_t *setup;
-    ucp_context_h context;
+    rlx_ucx_context *context;
     ucp_worker_h worker;
     ucp_address_t *address;
     size_t address_bytes;

@@ -12,17 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define DEVICES_BYTES 2048
-
-typedef struct shared {
-    struct shared *next;
-    ucp_context_h context;
-    int users;
-    char interfaces[RLX_SETTING_TEXT];
-} shared;
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static shared *contexts;
+static rlx_ucx_context *contexts;
 
 static const struct {
     const char *name, *value;
@@ -37,16 +28,17 @@ static const struct {
     {"TCP_CONN_NB", "y"},
 };
 
-static bool user_has_set(const char *name)
+static const char *users_value(const char *name)
 {
     char variable[64];
     snprintf(variable, sizeof variable, "RLX_UCX_%s", name);
-    return getenv(variable) || getenv(variable + strlen("RLX_"));
+    const char *value = getenv(variable);
+    return value ? value : getenv(variable + strlen("RLX_"));
 }
 
 static void suggest(ucp_config_t *config, const char *name, const char *value)
 {
-    if (user_has_set(name))
+    if (users_value(name))
         return;
     rlx_ucp.config_modify(config, name, value);
     /* Older versions know a transport's settings only without its prefix. */
@@ -54,14 +46,14 @@ static void suggest(ucp_config_t *config, const char *name, const char *value)
         rlx_ucp.config_modify(config, name + 4, value);
 }
 
-static void add_device(char *list, const char *name, int name_length, const char *port)
+static void add_device(rlx_ucx_context *c, const char *name, int name_length, const char *port)
 {
-    const size_t used = strlen(list);
-    snprintf(list + used, DEVICES_BYTES - used, "%s%.*s%s%s", used ? "," : "", name_length, name,
-             *port ? ":" : "", port);
+    const size_t used = strlen(c->devices);
+    snprintf(c->devices + used, sizeof c->devices - used, "%s%.*s%s%s", used ? "," : "",
+             name_length, name, *port ? ":" : "", port);
 }
 
-static void add_rdma_devices(char *list)
+static void add_rdma_devices(rlx_ucx_context *c)
 {
     static const char folder[] = "/sys/class/infiniband/";
     glob_t ports;
@@ -69,7 +61,7 @@ static void add_rdma_devices(char *list)
         return;
     for (size_t i = 0; i < ports.gl_pathc; i++) {
         const char *name = ports.gl_pathv[i] + strlen(folder);
-        add_device(list, name, (int)strcspn(name, "/"), strrchr(name, '/') + 1);
+        add_device(c, name, (int)strcspn(name, "/"), strrchr(name, '/') + 1);
     }
     globfree(&ports);
 }
@@ -86,72 +78,74 @@ static bool has_address(const struct ifaddrs *interface, const rlx_address *chos
     return false;
 }
 
-static rlxResult_t add_interfaces(char *list, const char *interfaces)
+static rlxResult_t add_interfaces(rlx_ucx_context *c)
 {
     rlx_settings settings = {0};
     rlx_address chosen;
     struct ifaddrs *all;
 
-    snprintf(settings.ifname, sizeof settings.ifname, "%s", interfaces);
+    snprintf(settings.ifname, sizeof settings.ifname, "%s", c->interfaces);
     RLX_TRY(rlx_address_choose(&settings, &chosen));
     if (getifaddrs(&all) != 0)
         return RLX_FAIL_ERRNO(errno, "cannot list the network interfaces");
     for (const struct ifaddrs *i = all; i; i = i->ifa_next)
         if (has_address(i, &chosen))
-            add_device(list, i->ifa_name, (int)strcspn(i->ifa_name, ":"), "");
+            add_device(c, i->ifa_name, (int)strcspn(i->ifa_name, ":"), "");
     freeifaddrs(all);
     return rlxSuccess;
 }
 
-static rlxResult_t make_context(const char *interfaces, ucp_context_h *context)
+static rlxResult_t start(rlx_ucx_context *c)
 {
     const ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
         .features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
         .mt_workers_shared = 1,
     };
-    char devices[DEVICES_BYTES] = "";
+    const char *devices = users_value("NET_DEVICES");
     ucp_config_t *config;
 
-    if (!user_has_set("NET_DEVICES")) {
-        add_rdma_devices(devices);
-        RLX_TRY(add_interfaces(devices, interfaces));
-        RLX_TRACE("UCX may use %s", devices);
+    if (devices) {
+        snprintf(c->devices, sizeof c->devices, "%s", devices);
+    } else {
+        add_rdma_devices(c);
+        RLX_TRY(add_interfaces(c));
     }
+    RLX_TRACE("UCX may use %s", c->devices);
     RLX_TRY(rlx_ucx_check(rlx_ucp.config_read("RLX", NULL, &config), "read its settings"));
-    suggest(config, "NET_DEVICES", devices);
+    suggest(config, "NET_DEVICES", c->devices);
     for (size_t i = 0; i < RLX_COUNT_OF(defaults); i++)
         suggest(config, defaults[i].name, defaults[i].value);
 
     const ucs_status_t status =
-        rlx_ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, context);
+        rlx_ucp.init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &c->handle);
     rlx_ucp.config_release(config);
     return rlx_ucx_check(status, "start");
 }
 
-static rlxResult_t acquire(const char *interfaces, ucp_context_h *context)
+static rlxResult_t acquire(const char *interfaces, rlx_ucx_context **context)
 {
-    shared *s = contexts;
-    while (s && strcmp(s->interfaces, interfaces) != 0)
-        s = s->next;
-    if (!s) {
-        if (!(s = calloc(1, sizeof *s)))
+    rlx_ucx_context *c = contexts;
+    while (c && strcmp(c->interfaces, interfaces) != 0)
+        c = c->next;
+    if (!c) {
+        if (!(c = calloc(1, sizeof *c)))
             return RLX_NO_MEMORY("UCX");
-        const rlxResult_t result = make_context(interfaces, &s->context);
+        snprintf(c->interfaces, sizeof c->interfaces, "%s", interfaces);
+        const rlxResult_t result = start(c);
         if (result != rlxSuccess) {
-            free(s);
+            free(c);
             return result;
         }
-        snprintf(s->interfaces, sizeof s->interfaces, "%s", interfaces);
-        s->next = contexts;
-        contexts = s;
+        c->next = contexts;
+        contexts = c;
     }
-    s->users++;
-    *context = s->context;
+    c->users++;
+    *context = c;
     return rlxSuccess;
 }
 
-rlxResult_t rlx_ucx_context_acquire(const char *interfaces, ucp_context_h *context)
+rlxResult_t rlx_ucx_context_acquire(const char *interfaces, rlx_ucx_context **context)
 {
     pthread_mutex_lock(&lock);
     const rlxResult_t result = acquire(interfaces, context);
@@ -159,17 +153,16 @@ rlxResult_t rlx_ucx_context_acquire(const char *interfaces, ucp_context_h *conte
     return result;
 }
 
-void rlx_ucx_context_release(ucp_context_h context)
+void rlx_ucx_context_release(rlx_ucx_context *context)
 {
     pthread_mutex_lock(&lock);
-    shared **at = &contexts;
-    while ((*at)->context != context)
-        at = &(*at)->next;
-    shared *s = *at;
-    if (--s->users == 0) {
-        *at = s->next;
-        rlx_ucp.cleanup(context);
-        free(s);
+    if (--context->users == 0) {
+        rlx_ucx_context **at = &contexts;
+        while (*at != context)
+            at = &(*at)->next;
+        *at = context->next;
+        rlx_ucp.cleanup(context->handle);
+        free(context);
     }
     pthread_mutex_unlock(&lock);
 }

@@ -3,6 +3,7 @@
 #ifndef RLX_TRANSPORT_NET_UCX_LIBRARY_H
 #define RLX_TRANSPORT_NET_UCX_LIBRARY_H
 
+#include "base/settings.h"
 #include "base/util.h"
 
 #include <rlx/rlx.h>
@@ -42,8 +43,7 @@ extern RLX_THREAD_LOCAL rlx_ucx_complaint *rlx_ucx_listener;
 static inline void rlx_ucx_enter(rlx_ucx_complaint *complaint) { rlx_ucx_listener = complaint; }
 static inline void rlx_ucx_leave(void) { rlx_ucx_listener = NULL; }
 
-/* Only between those two: the status in words, and the complaint if there is one, which it uses up.
- */
+/* Only between those two: the status in words, and any complaint, which this uses up. */
 typedef struct {
     char text[sizeof(rlx_ucx_complaint) + 64];
 } rlx_ucx_description;
@@ -54,7 +54,15 @@ rlx_ucx_description rlx_ucx_describe(ucs_status_t status);
 rlxResult_t rlx_ucx_check(ucs_status_t status, const char *what);
 
 /* A context opens every device, so instances with the same `interfaces` share one. */
-rlxResult_t rlx_ucx_context_acquire(const char *interfaces, ucp_context_h *context);
-void rlx_ucx_context_release(ucp_context_h context);
+typedef struct rlx_ucx_context {
+    struct rlx_ucx_context *next;
+    ucp_context_h handle;
+    int users;
+    char interfaces[RLX_SETTING_TEXT];
+    char devices[2048]; /* those that it may use */
+} rlx_ucx_context;
+
+rlxResult_t rlx_ucx_context_acquire(const char *interfaces, rlx_ucx_context **context);
+void rlx_ucx_context_release(rlx_ucx_context *context);
 
 #endif
