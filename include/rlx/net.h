@@ -50,7 +50,8 @@ typedef struct {
     void (*done)(void *user, void *token);
 
     /** Nothing more will pass to or from `peer`, which may simply have finished. Its unfinished
-     * transfers are never done. `status` is the network's own code for it, such as an errno. */
+     * transfers are never done. `status` is the network's own code for it, such as an errno.
+     * A network need not notice every death: rlx watches its ranks by itself. */
     void (*lost)(void *user, int peer, int status, const char *reason);
 } rlxNetSetup_t;
 

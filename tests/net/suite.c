@@ -9,6 +9,7 @@
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -276,6 +277,19 @@ static void closing_waits_for_no_idle_peer(void)
     drive_a_while();
 }
 
+static void closing_gives_up_on_a_peer_that_is_gone(void)
+{
+    open_pair();
+    close_end(b, 0);
+    connect_to(a, b);
+    send_to(a, 1, 1, 8);
+    send_to(a, 1, 2, 100000);
+    drive_all();
+    const double limit = deadline();
+    close_end(a, 0.05);
+    CHECK(in_time(limit));
+}
+
 static int count_descriptors(void)
 {
     DIR *folder = opendir("/proc/self/fd");
@@ -324,12 +338,18 @@ static void a_peer_that_is_gone_is_lost(void)
     CHECK(a->lost_peer == 1 && !a->sent && strstr(a->reason, "RLX_SOCKET_IFNAME"));
 }
 
-/* Rank 1, in a process of its own: reads rank 0's address, and sends until it is killed. */
+static void swap_addresses(int fd, const end *own, char theirs[RLX_NET_MAX_ADDRESS_BYTES])
+{
+    CHECK(send(fd, own->address, sizeof own->address, 0) == sizeof own->address);
+    CHECK(recv(fd, theirs, sizeof own->address, MSG_WAITALL) == sizeof own->address);
+}
+
+/* Rank 1, in a process of its own: sends until it is killed. */
 static _Noreturn void be_victim(void)
 {
     static char address[RLX_NET_MAX_ADDRESS_BYTES];
     b = open_end(1, 2, 1);
-    CHECK(read(STDIN_FILENO, address, sizeof address) == sizeof address);
+    swap_addresses(STDIN_FILENO, b, address);
     OK(tested->connect(b->instance, 0, address, sizeof address));
     for (int i = 0; !b->losses; i++) {
         send_to(b, 0, i, i ? HUGE_BYTES : 8);
@@ -340,22 +360,27 @@ static _Noreturn void be_victim(void)
 
 static void a_peer_killed_in_a_message_is_lost(void)
 {
+    static char address[RLX_NET_MAX_ADDRESS_BYTES];
     posix_spawn_file_actions_t actions;
     int ends[2];
     pid_t child;
 
     a = open_end(0, 2, 1);
-    CHECK(pipe(ends) == 0 && write(ends[1], a->address, sizeof a->address) == sizeof a->address);
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0);
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, ends[0], STDIN_FILENO);
     CHECK(posix_spawn(&child, "/proc/self/exe", &actions, NULL,
                       (char *[]){"victim", "--victim", NULL}, environ) == 0);
     posix_spawn_file_actions_destroy(&actions);
     close(ends[0]);
+    swap_addresses(ends[1], a, address);
     close(ends[1]);
 
     AWAIT(a->received && a->begun > a->received);
     CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
+    /* Over verbs, only a sender notices. */
+    OK(tested->connect(a->instance, 1, address, sizeof address));
+    send_to(a, 1, 1, 8);
     AWAIT(a->losses);
     CHECK(a->lost_peer == 1);
 }
@@ -373,6 +398,7 @@ void run_suite(bool notices_loss, int argc, char **argv)
         CASE(registered_memory),
         CASE(closing_keeps_what_was_sent),
         CASE(closing_waits_for_no_idle_peer),
+        CASE(closing_gives_up_on_a_peer_that_is_gone),
         CASE(leaves_no_descriptor),
     };
     const test_case losses[] = {

@@ -24,6 +24,9 @@ static const struct {
     {"WARN_INVALID_CONFIG", "n"},
     /* What is larger goes straight to its buffer, and what is smaller fits one fragment. */
     {"RNDV_THRESH", "8000"},
+    /* rlx has its own heartbeat. And over verbs this adds a lane on which 1.13 fails an assertion,
+     * and ends the process, if a peer has gone before the connection is made. */
+    {"KEEPALIVE_INTERVAL", "inf"},
     /* Or connecting to an address that drops packets would block for minutes. */
     {"TCP_CONN_NB", "y"},
 };
