@@ -1,7 +1,7 @@
 add_executable(sockets_test sockets_test.c)
 target_link_libraries(sockets_test PRIVATE rlx_core)
 target_compile_options(sockets_test PRIVATE -Wno-missing-field-initializers)
-foreach(case hash race wrong_secret replay other_user forked_child stop wrong_length
+foreach(case hash race wrong_secret replay other_user private_memory forked_child stop wrong_length
         versions unreachable_root full_id)
   rlx_add_test(control.${case} COMMAND sockets_test ${case} TIMEOUT 90)
 endforeach()

@@ -126,6 +126,7 @@ static bool await_ranks(const plan *p, board *b, pid_t *pids)
             if (!pids[rank] || waitpid(pids[rank], &status, WNOHANG) == 0)
                 continue;
             pids[rank] = 0;
+            b->ranks[rank].has_left = true;
             left--;
             const bool doomed = p->fault == KILL || (p->fault == STOP && !p->resumes);
             if (status != (rank == p->victim && doomed ? SIGKILL : 0)) {

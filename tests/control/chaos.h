@@ -35,13 +35,13 @@ typedef struct {
 typedef struct {
     rlxUniqueId ids[3];
     atomic_int has_id[3];
-    atomic_int warm, init_failures, noticed, finished;
+    atomic_int rehearsed, warm, init_failures, noticed, finished;
     atomic_int loader;
     _Atomic double struck, abort_returned;
     struct {
         _Atomic double noticed;
         atomic_int result;
-        atomic_bool in_init;
+        atomic_bool in_init, has_left;
         const char *_Atomic doing;
     } ranks[MOST_RANKS];
 } board;

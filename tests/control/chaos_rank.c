@@ -78,14 +78,31 @@ static int count_own_threads(void)
     return count;
 }
 
+/* GPU memory that another rank still had mapped is freed by a later communicator. */
+static void sweep(void)
+{
+    rlxComm_t single;
+    if (!p->device)
+        return;
+    CHECK(rlxCommInitAll(&single, 1, (int[]){0}) == rlxSuccess);
+    CHECK(rlxCommDestroy(single) == rlxSuccess);
+}
+
 /* Returns the number of descriptors, once rlx has let go of everything. */
 static int check_nothing_is_left(int most_descriptors)
 {
     doing("waiting for its threads, memory and descriptors to go");
-    while (count_own_threads() || count_shared_mappings() ||
-           count_entries("/proc/self/fd") > most_descriptors)
-        usleep(10000);
-    return count_entries("/proc/self/fd");
+    for (const double deadline = now() + 20;; usleep(10000)) {
+        const int threads = count_own_threads(), mappings = count_shared_mappings();
+        const int descriptors = count_entries("/proc/self/fd");
+        if (!threads && !mappings && descriptors <= most_descriptors)
+            return descriptors;
+        if (now() > deadline) {
+            fprintf(stderr, "rank %d: LEFT BEHIND %d threads, %d mappings, %d descriptors of %d\n",
+                    rank, threads, mappings, descriptors, most_descriptors);
+            _exit(1);
+        }
+    }
 }
 
 static void *strike(void *unused)
@@ -242,6 +259,7 @@ void be_rank(const plan *plan_, const network *net_, board *board_, int rank_)
 {
     p = plan_, net = net_, b = board_, rank = rank_;
     network_enter(p, net, rank);
+    setenv("SIMGPU_DEVICES", "1", 1);
     setenv("RLX_DEVICE", p->device ? "0" : "none", 1);
     setenv("RLX_NET", p->wire == UCX ? "ucx" : "tcp", 1);
     set_number("RLX_HEARTBEAT", p->heartbeat);
@@ -254,6 +272,8 @@ void be_rank(const plan *plan_, const network *net_, board *board_, int rank_)
     const double init_seconds = fmin(now() - start, 0.2);
     CHECK(reduction(comm, rank, p->nranks, p->seed, false) == rlxSuccess);
     CHECK(rlxCommDestroy(comm) == rlxSuccess);
+    meet(&b->rehearsed, p->nranks);
+    sweep();
     const int descriptors = check_nothing_is_left(INT_MAX);
     if (rank == 0) {
         CHECK(rlxGetUniqueId(&b->ids[1]) == rlxSuccess);
@@ -279,6 +299,12 @@ void be_rank(const plan *plan_, const network *net_, board *board_, int rank_)
         go_on();
         b->finished++;
     }
+    doing("waiting for the others to leave");
+    b->ranks[rank].has_left = true;
+    for (int other = 0; other < p->nranks; other++)
+        while (!b->ranks[other].has_left)
+            nap();
+    sweep();
     check_nothing_is_left(descriptors);
     doing("done");
 }

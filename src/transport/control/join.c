@@ -22,7 +22,7 @@
 /* For what a root sent before it closed its listener. */
 #define FAREWELL_SECONDS 0.3
 
-/* A rank waits this much longer for each level between it and where the delay may be, so that the
+/* A rank waits this much longer for each level of a missing child's subtree, so that the
  * rank next to a silent one complains first. */
 #define LEVEL_SECONDS 0.2
 
@@ -47,7 +47,7 @@ typedef struct {
     bool root_is_here; /* in this process, so it cannot be lost */
     stage stage;
     double since; /* the stage began, or the root last spoke */
-    double probe_time, root_gone;
+    double probe_time, sign_time, root_gone;
     bool dialling, attached;
     rlx_dial dial;
     rlx_error complaint;
@@ -222,8 +222,20 @@ static rlxResult_t advance_call(joiner *j)
     return rlxSuccess;
 }
 
+/* So that its children do not blame this rank for a delay further up. */
+static void show_life(joiner *j)
+{
+    if (rlx_now() < j->sign_time)
+        return;
+    j->sign_time = rlx_now() + j->b->timeout / 3;
+    for (int i = 0; i < j->b->nchildren; i++)
+        if (j->b->children[i] >= 0)
+            rlx_tree_signal(j->b->children[i], RLX_FRAME_WAITING);
+}
+
 static rlxResult_t wait_a_tick(joiner *j)
 {
+    show_life(j);
     if (j->stage == GATHERING && rlx_tree_missing_child(j->b) == RLX_NOBODY) {
         call(j, j->b->rank ? &j->parent : &j->root, j->b->rank ? RLX_GREET_CHILD : RLX_GREET_DONE);
         enter(j, CALLING);
@@ -250,8 +262,6 @@ static double limit(const joiner *j)
         return 2 * b->timeout + VERDICT_GRACE_SECONDS;
     case GATHERING:
         return child == RLX_NOBODY ? INFINITY : b->timeout + LEVEL_SECONDS * child;
-    case ATTACHED:
-        return b->timeout + LEVEL_SECONDS * (log2(b->nranks) + __builtin_popcount(b->rank) + 2);
     case COMPLAINED:
         return fmin(b->timeout, 10) + VERDICT_GRACE_SECONDS;
     default:
