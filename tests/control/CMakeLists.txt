@@ -1,10 +1,12 @@
 add_executable(sockets_test sockets_test.c)
 target_link_libraries(sockets_test PRIVATE rlx_core)
 target_compile_options(sockets_test PRIVATE -Wno-missing-field-initializers)
-foreach(case hash race wrong_secret replay other_user private_memory forked_child stop wrong_length
-        versions unreachable_root full_id)
+foreach(case hash race wrong_secret replay other_user private_memory forked_child stop
+        wrong_length versions unreachable_root full_id)
   rlx_add_test(control.${case} COMMAND sockets_test ${case} TIMEOUT 90)
 endforeach()
+# ThreadSanitizer lets no child of a threaded process start a thread.
+rlx_add_test(control.child_joins COMMAND sockets_test child_joins LABELS no-tsan)
 rlx_add_test(control.crowd COMMAND sockets_test crowd LABELS heavy)
 
 add_executable(losses_test losses_test.c)
@@ -12,6 +14,7 @@ target_link_libraries(losses_test PRIVATE rlx_core)
 target_link_options(losses_test PRIVATE LINKER:--wrap=sendmsg)
 rlx_add_test(control.killed-in-init COMMAND losses_test kill 01011 2 1 LABELS no-tsan)
 rlx_add_test(control.creator-killed-in-init COMMAND losses_test kill 0011 0 3 LABELS heavy)
+rlx_add_test(control.killed-in-split COMMAND losses_test split 0101 2 4 LABELS heavy)
 rlx_add_test(control.stopped-in-init COMMAND losses_test stop 00011 2 5 LABELS heavy)
 
 # The script builds the fuzzer, with clang. This target only lets the linter see it.

@@ -1,7 +1,9 @@
 /* A rank is killed or stopped after the first message that it sends in init, then after the second,
  * and so on to the last. Every other rank must name it.
  *
- * Usage: losses_test kill|stop NODES VICTIM STRIDE     NODES has a digit for each rank */
+ * Usage: losses_test kill|stop|split NODES VICTIM STRIDE
+ *
+ * NODES has a digit for each rank. With "split", the victim is killed in rlxCommSplit. */
 #include "check.h"
 
 #include <pthread.h>
@@ -12,6 +14,7 @@ enum { MOST_RANKS = 16, AT_ONCE = 16, UNHARMED = 3 };
 
 static const char *nodes;
 static int nranks, victim, signal_number;
+static bool in_split;
 
 static atomic_int countdown;
 static atomic_bool enrolled;
@@ -30,7 +33,7 @@ ssize_t __wrap_sendmsg(int fd, const struct msghdr *message, int flags)
 
 typedef struct {
     rlxUniqueId id;
-    atomic_int has_id, returned, unharmed;
+    atomic_int has_id, ready, returned, unharmed;
 } board;
 
 static void check_blame(rlxResult_t result)
@@ -60,7 +63,7 @@ static void *fork_a_loader(void *unused)
 
 static void be_rank(board *b, int rank, int step)
 {
-    rlxComm_t comm;
+    rlxComm_t comm, parent = NULL;
     setenv("RLX_HOSTID", (char[]){nodes[rank], 0}, 1);
     if (rank == 0) {
         CHECK(rlxGetUniqueId(&b->id) == rlxSuccess);
@@ -68,17 +71,22 @@ static void be_rank(board *b, int rank, int step)
     }
     while (!b->has_id)
         usleep(200);
+    if (in_split)
+        CHECK(rlxCommInitRank(&parent, nranks, b->id, rank) == rlxSuccess);
+    for (b->ready++; in_split && b->ready < nranks;)
+        usleep(200);
     pthread_t forker;
     if (rank == victim) {
         countdown = step;
         CHECK(pthread_create(&forker, NULL, fork_a_loader, NULL) == 0);
     }
-    const rlxResult_t result = rlxCommInitRank(&comm, nranks, b->id, rank);
+    const rlxResult_t result = in_split ? rlxCommSplit(parent, 0, rank, &comm, NULL)
+                                        : rlxCommInitRank(&comm, nranks, b->id, rank);
     countdown = 0;
     /* The ID's maker stays, as it must. So do those that succeeded, or the others could rightly
      * say that they were lost. */
     b->returned += rank != victim;
-    while ((rank == 0 || result == rlxSuccess) && b->returned < nranks - 1)
+    while ((rank == 0 || in_split || result == rlxSuccess) && b->returned < nranks - 1)
         usleep(1000);
     if (rank == victim)
         b->unharmed = result == rlxSuccess;
@@ -116,6 +124,7 @@ int main(int argc, char **argv)
 {
     CHECK(argc == 5 && strlen(argv[2]) <= MOST_RANKS);
     signal_number = strcmp(argv[1], "stop") == 0 ? SIGSTOP : SIGKILL;
+    in_split = strcmp(argv[1], "split") == 0;
     nodes = argv[2];
     nranks = (int)strlen(nodes);
     victim = atoi(argv[3]);

@@ -228,6 +228,21 @@ static void forked_child(void)
     rlx_listener_close(listener);
 }
 
+static void child_joins(void)
+{
+    rlxUniqueId id;
+    rlxComm_t comm;
+    int value = 1;
+    CHECK(rlxGetUniqueId(&id) == rlxSuccess);
+    const pid_t child = spawn();
+    CHECK(rlxCommInitRank(&comm, 2, id, child == 0) == rlxSuccess);
+    CHECK(rlxAllReduce(&value, &value, 1, rlxInt, rlxSum, comm, NULL) == rlxSuccess && value == 2);
+    CHECK(rlxCommDestroy(comm) == rlxSuccess);
+    if (child == 0)
+        _exit(0);
+    CHECK(reap(child) == 0);
+}
+
 typedef struct {
     const rlx_ticket *ticket;
     int rank, nranks;
@@ -406,7 +421,7 @@ int main(int argc, char **argv)
     } cases[] = {CASE(hash),       CASE(race),           CASE(wrong_secret), CASE(replay),
                  CASE(other_user), CASE(private_memory), CASE(forked_child), CASE(crowd),
                  CASE(stop),       CASE(wrong_length),   CASE(versions),     CASE(unreachable_root),
-                 CASE(full_id)};
+                 CASE(full_id),    CASE(child_joins)};
     setenv("RLX_SOCKET_IFNAME", "=lo", 1);
     setenv("RLX_DEVICE", "none", 1);
     setenv("RLX_TIMEOUT", "60", 1);
