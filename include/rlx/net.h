@@ -32,8 +32,8 @@ typedef struct {
 
 /** What rlx gives to open(). It lasts until the instance is closed.
  *
- * The callbacks may be called from inside any of the instance's functions but open() and close(),
- * and call none of those themselves. */
+ * The first three callbacks may be called from inside any of the instance's functions but open()
+ * and close(), and call none of those themselves. */
 typedef struct {
     size_t size;
     int rank, nranks;
@@ -53,6 +53,9 @@ typedef struct {
      * transfers are never done. `status` is the network's own code for it, such as an errno.
      * A network need not notice every death: rlx watches its ranks by itself. */
     void (*lost)(void *user, int peer, int status, const char *reason);
+
+    /** For close() to ask while it waits: not 0 once the job has failed. It may be NULL. */
+    int (*abandoned)(void *user);
 } rlxNetSetup_t;
 
 struct rlxNet {
@@ -81,8 +84,8 @@ struct rlxNet {
     /** Advance all transfers. Sets `*moved` to 1 if any bytes moved, and else leaves it. */
     rlxResult_t (*progress)(void *net, int *moved);
 
-    /** For at most `seconds`, wait until the sends that are done can no longer be lost. Then drop
-     * everything else; no buffer is touched after this returns. */
+    /** For at most `seconds`, and unless abandoned(), wait until the sends that are done can no
+     * longer be lost. Then drop everything else; no buffer is touched after this returns. */
     void (*close)(void *net, double seconds);
 
     /* The rest may be NULL. */

@@ -149,7 +149,7 @@ static void another_secret_gets_nothing_through(void)
     connect_to(stranger, a);
     send_to(stranger, 0, 1, 8);
     send_to(stranger, 0, 1, 100000);
-    AWAIT(stranger->losses || stranger->sent == 2);
+    drive_a_while();
     connect_to(b, a);
     send_to(b, 0, 5, 8);
     AWAIT(a->received);
@@ -277,6 +277,45 @@ static void closing_waits_for_no_idle_peer(void)
     drive_a_while();
 }
 
+static int is_abandoned(void *user)
+{
+    static int asked;
+    CHECK(user == a);
+    return asked++ > 10;
+}
+
+static void closing_ends_when_the_job_has_failed(void)
+{
+    connect_pair();
+    for (int i = 0; i < 40; i++)
+        send_to(a, 1, i, i ? 200000 : 8);
+    drive(a);
+    a->setup.abandoned = is_abandoned;
+    const double limit = deadline();
+    close_end(a, 1e6);
+    CHECK(in_time(limit));
+}
+
+/* Wherever the two are in their handshake, and however much is queued behind it. */
+static void a_peer_may_go_at_any_step(void)
+{
+    for (int steps = 0; steps < 16; steps++) {
+        open_pair();
+        for (int step = 0; step <= steps; step++) {
+            end *e = step % 2 ? b : a;
+            if (step < 2) {
+                connect_to(e, step ? a : b);
+                send_to(e, !step, 1, 100000);
+            }
+            drive(e);
+        }
+        close_end(steps % 4 < 2 ? a : b, 0);
+        drive_all();
+        drive_all();
+        close_all();
+    }
+}
+
 static void closing_gives_up_on_a_peer_that_is_gone(void)
 {
     open_pair();
@@ -398,6 +437,8 @@ void run_suite(bool notices_loss, int argc, char **argv)
         CASE(registered_memory),
         CASE(closing_keeps_what_was_sent),
         CASE(closing_waits_for_no_idle_peer),
+        CASE(closing_ends_when_the_job_has_failed),
+        CASE(a_peer_may_go_at_any_step),
         CASE(closing_gives_up_on_a_peer_that_is_gone),
         CASE(leaves_no_descriptor),
     };

@@ -55,16 +55,18 @@ void rlx_tcp_lose(rlx_tcp *tcp, rlx_tcp_peer *peer, int errnum, const char *reas
 
 static void linger(rlx_tcp *tcp, double deadline)
 {
+    const rlxNetSetup_t *setup = tcp->setup;
     for (size_t i = 0; i < tcp->connected.count; i++)
         shutdown(tcp->connected.at[i]->socket.fd, SHUT_WR);
 
     /* Nothing wakes a thread for an acknowledgement. */
-    for (size_t left = tcp->connected.count; left && rlx_now() < deadline;) {
-        left = 0;
+    while (rlx_now() < deadline) {
+        size_t left = 0;
         for (size_t i = 0; i < tcp->connected.count; i++)
             left += rlx_tcp_drain(tcp, tcp->connected.at[i]);
-        if (left)
-            rlx_sleep(200e-6);
+        if (!left || (setup->abandoned && setup->abandoned(setup->user)))
+            break;
+        rlx_sleep(200e-6);
     }
 }
 

@@ -1,109 +1,24 @@
-/* The UCX network: its instances, endpoints and registered memory. */
+/* The UCX network: its instances and their registered memory. */
 #include "transport/net/ucx.h"
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "transport/net/builtin.h"
-#include "transport/net/proof.h"
 
 /* A forced close needs nothing from the peer, so this is only a guard. */
 #define SECONDS_TO_FORCE 2
-
-rlx_ucx_peer *rlx_ucx_find_peer(rlx_ucx *ucx, int rank)
-{
-    rlx_ucx_peer **peer = &ucx->peers[rank];
-    /* A peer changes twice at most, and a failure must not be lost for want of memory. */
-    if (*peer || !RLX_RESERVE(ucx->changed, 2 * (ucx->npeers + 1)) ||
-        !(*peer = malloc(sizeof **peer)))
-        return *peer;
-    **peer = (rlx_ucx_peer){.ucx = ucx,
-                            .rank = rank,
-                            .proof_to = rlx_net_proof(ucx->setup, 0, ucx->setup->rank, rank),
-                            .proof_from = rlx_net_proof(ucx->setup, 0, rank, ucx->setup->rank)};
-    ucx->npeers++;
-    return *peer;
-}
-
-void rlx_ucx_note_change(rlx_ucx_peer *peer)
-{
-    peer->ucx->changed.at[peer->ucx->changed.count++] = peer;
-}
-
-void rlx_ucx_fail(rlx_ucx_peer *peer, ucs_status_t status)
-{
-    if (peer->status != UCS_OK)
-        return;
-    peer->status = status;
-    rlx_ucx_note_change(peer);
-}
-
-static void on_failure(void *peer, ucp_ep_h endpoint, ucs_status_t status)
-{
-    (void)endpoint;
-    rlx_ucx_fail(peer, status);
-}
-
-static void make_endpoint(rlx_ucx_peer *peer, const void *address)
-{
-    const ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = address,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {on_failure, peer},
-    };
-    const ucs_status_t status = rlx_ucp.ep_create(peer->ucx->worker, &params, &peer->endpoint);
-    peer->ucx->idle = false;
-    if (status != UCS_OK) {
-        peer->endpoint = NULL;
-        rlx_ucx_fail(peer, status);
-    }
-}
-
-static void report_loss(rlx_ucx_peer *peer)
-{
-    const rlxNetSetup_t *setup = peer->ucx->setup;
-    const rlx_ucx_description what = rlx_ucx_describe(peer->status);
-    char reason[RLX_MESSAGE_BYTES];
-
-    if (peer->status == UCS_ERR_CONNECTION_RESET)
-        snprintf(reason, sizeof reason, "its UCX connection ended: %s", what.text);
-    else
-        snprintf(reason, sizeof reason,
-                 "it cannot be reached through %.64s (if it is running, choose other devices with "
-                 "RLX_SOCKET_IFNAME or RLX_UCX_NET_DEVICES, or set RLX_NET=tcp): %s",
-                 peer->ucx->context->devices, what.text);
-    peer->lost = true;
-    setup->lost(setup->user, peer->rank, peer->status, reason);
-}
-
-static void handle_changes(rlx_ucx *ucx)
-{
-    /* What a peer sent before it left may be queued behind the news that it has. */
-    for (int i = 0; i < 1000 && rlx_ucp.worker_progress(ucx->worker); i++)
-        continue;
-    while (ucx->changed.count) {
-        rlx_ucx_peer *peer = ucx->changed.at[--ucx->changed.count];
-        if (peer->status == UCS_OK && !peer->endpoint)
-            make_endpoint(peer, peer->address);
-        else if (peer->status != UCS_OK && !peer->lost)
-            report_loss(peer);
-        free(peer->address);
-        peer->address = NULL;
-    }
-}
 
 static rlxResult_t ucx_progress(void *net, int *moved)
 {
     rlx_ucx *ucx = net;
     rlx_ucx_enter(&ucx->complaint);
-    ucx->idle = !rlx_ucp.worker_progress(ucx->worker) && !ucx->changed.count;
-    if (ucx->changed.count)
-        handle_changes(ucx);
+    ucx->idle = !rlx_ucp.worker_progress(ucx->worker) && !ucx->changed;
+    if (ucx->changed)
+        rlx_ucx_handle_changes(ucx);
     rlx_ucx_leave();
     if (!ucx->idle)
         *moved = 1;
-    return ucx->starved ? RLX_NO_MEMORY("a message that UCX received") : rlxSuccess;
+    return ucx->starved ? RLX_NO_MEMORY("a UCX transfer") : rlxSuccess;
 }
 
 static int ucx_arm(void *net)
@@ -123,10 +38,9 @@ static rlxResult_t ucx_connect(void *net, int rank, const void *address, size_t 
         return rlxSuccess;
 
     rlx_ucx_enter(&ucx->complaint);
-    make_endpoint(peer, address);
-    const rlxResult_t result = peer->endpoint ? rlx_ucx_introduce(peer) : rlxSuccess;
+    rlx_ucx_connect(peer, address);
     rlx_ucx_leave();
-    return result;
+    return rlxSuccess;
 }
 
 static rlxResult_t map(rlx_ucx *ucx, void *data, size_t bytes, size_t *key_bytes)
@@ -194,6 +108,7 @@ static void on_closing_request(void *request, ucs_status_t status, void *net)
 /* A graceful close would hang on a frozen peer, and cannot be turned into a forced one. */
 static void end_endpoints(rlx_ucx *ucx, bool force, double seconds)
 {
+    const rlxNetSetup_t *setup = ucx->setup;
     const ucp_request_param_t param = {
         .op_attr_mask =
             UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS,
@@ -201,7 +116,7 @@ static void end_endpoints(rlx_ucx *ucx, bool force, double seconds)
         .cb.send = on_closing_request,
         .user_data = ucx,
     };
-    for (int rank = 0; rank < ucx->setup->nranks; rank++) {
+    for (int rank = 0; rank < setup->nranks; rank++) {
         const rlx_ucx_peer *peer = ucx->peers[rank];
         if (!peer || !peer->endpoint || (!force && (!peer->unflushed || peer->status != UCS_OK)))
             continue;
@@ -209,8 +124,9 @@ static void end_endpoints(rlx_ucx *ucx, bool force, double seconds)
             (force ? rlx_ucp.ep_close_nbx : rlx_ucp.ep_flush_nbx)(peer->endpoint, &param);
         ucx->closing_requests += UCS_PTR_IS_PTR(request);
     }
-    for (const double deadline = rlx_now() + seconds;
-         ucx->closing_requests > 0 && rlx_now() < deadline;)
+    const double deadline = rlx_now() + seconds;
+    while (ucx->closing_requests > 0 && rlx_now() < deadline &&
+           (force || !setup->abandoned || !setup->abandoned(setup->user)))
         if (!rlx_ucp.worker_progress(ucx->worker))
             rlx_sleep(100e-6);
 }
@@ -254,7 +170,6 @@ static void ucx_close(void *net, double seconds)
     free(ucx->transfers.at);
     free(ucx->regions.at);
     free(ucx->remotes.at);
-    free(ucx->changed.at);
     free(ucx->peers);
     free(ucx);
 }

@@ -9,33 +9,52 @@
 #include <rlx/net.h>
 
 typedef struct rlx_ucx rlx_ucx;
+typedef struct rlx_ucx_transfer rlx_ucx_transfer;
 
-typedef struct {
+/* The first two are the greetings of ucx_peer.c. Those up to a send are active messages. */
+typedef enum {
+    RLX_UCX_INTRODUCE,
+    RLX_UCX_CONFIRM,
+    RLX_UCX_SEND,
+    RLX_UCX_PUT,
+    RLX_UCX_GET,
+    RLX_UCX_FLUSH,
+    RLX_UCX_FETCH
+} rlx_ucx_verb;
+
+typedef struct rlx_ucx_peer {
     rlx_ucx *ucx;
     int rank;
-    ucp_ep_h endpoint;   /* NULL until either side connects */
-    void *address;       /* from its introduction, until the endpoint is made */
+    uint64_t proof_to, proof_from;
+    ucp_ep_h endpoint; /* NULL until either side connects */
+
+    void *address;        /* from its introduction, until the endpoint is made */
+    unsigned said, heard; /* a bit for each greeting */
+    bool confirming, ready;
+    rlx_ucx_transfer *first_held, *last_held; /* until it is ready */
+
+    bool changed;
+    struct rlx_ucx_peer *next_changed;
     ucs_status_t status; /* of the first failure */
     bool lost;           /* rlx has been told of that */
     bool unflushed;
-    uint64_t proof_to, proof_from;
 } rlx_ucx_peer;
 
 /* The header of an active message. Whoever reaches UCX's port can send one. */
 typedef struct {
     uint64_t proof;
-    uint32_t from;
-    uint32_t introduces; /* the data is the sender's address, and not for rlx */
+    uint32_t from, verb;
     char header[RLX_NET_HEADER_BYTES];
 } rlx_ucx_envelope;
 
-/* A transfer that UCX has not finished. */
-typedef struct rlx_ucx_transfer {
-    struct rlx_ucx_transfer *next_free;
+struct rlx_ucx_transfer {
+    rlx_ucx_transfer *next; /* that is free, or held */
     rlx_ucx_peer *peer;
-    void *token;
+    rlxNetBuffer_t buffer;
+    ucp_rkey_h key;
+    uint64_t there;
     rlx_ucx_envelope envelope;
-} rlx_ucx_transfer;
+};
 
 typedef struct {
     ucp_mem_h memory;
@@ -51,13 +70,12 @@ struct rlx_ucx {
     int events;
     bool idle;    /* the worker had nothing to do, and has been given nothing since */
     bool closing; /* rlx hears no more */
-    bool starved; /* a callback ran out of memory */
+    bool starved; /* memory ran out where no failure could be returned */
     int closing_requests;
     rlx_ucx_complaint complaint;
 
-    rlx_ucx_peer **peers;               /* by rank; NULL until used */
-    RLX_VECTOR(rlx_ucx_peer *) changed; /* introduced or failed in a callback; has room for all */
-    size_t npeers;
+    rlx_ucx_peer **peers;  /* by rank; NULL until used */
+    rlx_ucx_peer *changed; /* a list */
 
     RLX_VECTOR(rlx_ucx_transfer *) transfers;
     rlx_ucx_transfer *free_transfers;
@@ -65,20 +83,26 @@ struct rlx_ucx {
     RLX_VECTOR(ucp_rkey_h) remotes;
 };
 
-/* ucx.c */
+/* ucx_peer.c */
 
 /* Makes it at first use; NULL if there is no memory. */
 rlx_ucx_peer *rlx_ucx_find_peer(rlx_ucx *ucx, int rank);
+void rlx_ucx_connect(rlx_ucx_peer *peer, const void *address);
 
-/* progress() will deal with the peer's address or status. */
+/* UCX's callbacks only take note of a greeting or a failure; progress() then acts on it. */
 void rlx_ucx_note_change(rlx_ucx_peer *peer);
 void rlx_ucx_fail(rlx_ucx_peer *peer, ucs_status_t status);
+void rlx_ucx_handle_changes(rlx_ucx *ucx);
 
 /* ucx_transfer.c */
 
 ucs_status_t rlx_ucx_on_message(void *net, const void *header, size_t header_bytes, void *data,
                                 size_t bytes, const ucp_am_recv_param_t *param);
-rlxResult_t rlx_ucx_introduce(rlx_ucx_peer *peer);
+void rlx_ucx_greet(rlx_ucx_peer *peer, rlx_ucx_verb verb);
+
+/* Makes the peer ready, and starts the transfers that were held. */
+void rlx_ucx_release(rlx_ucx_peer *peer);
+
 rlxResult_t rlx_ucx_send(void *net, int rank, const void *header, const rlxNetBuffer_t *buffer);
 rlxResult_t rlx_ucx_put(void *net, int rank, void *remote, uint64_t to, const rlxNetBuffer_t *from);
 rlxResult_t rlx_ucx_get(void *net, int rank, void *remote, uint64_t from, const rlxNetBuffer_t *to);

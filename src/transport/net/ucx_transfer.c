@@ -6,19 +6,24 @@
 
 #include <string.h>
 
-static rlx_ucx_transfer *begin(rlx_ucx_peer *peer, void *token)
+/* NULL if there is no memory. */
+static rlx_ucx_transfer *begin(rlx_ucx_peer *peer, rlx_ucx_verb verb, const rlxNetBuffer_t *buffer)
 {
     rlx_ucx *ucx = peer->ucx;
     rlx_ucx_transfer *transfer = ucx->free_transfers;
     if (transfer) {
-        ucx->free_transfers = transfer->next_free;
+        ucx->free_transfers = transfer->next;
     } else if (!(transfer = calloc(1, sizeof *transfer)) || !RLX_PUSH(ucx->transfers, transfer)) {
         free(transfer);
+        ucx->starved = true;
         return NULL;
     }
+    transfer->next = NULL;
     transfer->peer = peer;
-    transfer->token = token;
-    transfer->envelope.introduces = false;
+    transfer->buffer = *buffer;
+    transfer->envelope.proof = peer->proof_to;
+    transfer->envelope.from = ucx->setup->rank;
+    transfer->envelope.verb = verb;
     ucx->idle = false;
     return transfer;
 }
@@ -28,14 +33,17 @@ static void finish(rlx_ucx_transfer *transfer, ucs_status_t status)
     rlx_ucx_peer *peer = transfer->peer;
     rlx_ucx *ucx = peer->ucx;
 
-    transfer->next_free = ucx->free_transfers;
+    transfer->next = ucx->free_transfers;
     ucx->free_transfers = transfer;
     if (status != UCS_OK) {
         rlx_ucx_fail(peer, status);
-    } else if (!transfer->envelope.introduces && !peer->lost && !ucx->closing) {
-        /* After a rendezvous the receiver too has sent something: that it is over. */
+    } else if (transfer->envelope.verb < RLX_UCX_SEND) {
+        peer->said |= 1u << transfer->envelope.verb;
+        rlx_ucx_note_change(peer);
+    } else if (!peer->lost && !ucx->closing) {
+        /* After a fetch the receiver too has sent something: that it is over. */
         peer->unflushed = true;
-        ucx->setup->done(ucx->setup->user, transfer->token);
+        ucx->setup->done(ucx->setup->user, transfer->buffer.token);
     }
 }
 
@@ -58,8 +66,9 @@ static void follow(rlx_ucx_transfer *transfer, ucs_status_ptr_t request)
         finish(transfer, UCS_PTR_STATUS(request));
 }
 
-static ucp_request_param_t describe(rlx_ucx_transfer *transfer, const rlxNetBuffer_t *buffer)
+static ucp_request_param_t describe(rlx_ucx_transfer *transfer)
 {
+    const rlxNetBuffer_t *buffer = &transfer->buffer;
     const bool registered = buffer->region && buffer->bytes;
     return (ucp_request_param_t){
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
@@ -73,27 +82,24 @@ static ucp_request_param_t describe(rlx_ucx_transfer *transfer, const rlxNetBuff
 
 static ucs_status_t fetch(rlx_ucx_peer *peer, void *rendezvous, const rlxNetBuffer_t *buffer)
 {
-    rlx_ucx_transfer *transfer = begin(peer, buffer->token);
-    if (!transfer) {
-        peer->ucx->starved = true;
+    rlx_ucx_transfer *transfer = begin(peer, RLX_UCX_FETCH, buffer);
+    if (!transfer)
         return UCS_OK;
-    }
-    ucp_request_param_t param = describe(transfer, buffer);
+    ucp_request_param_t param = describe(transfer);
     param.cb.recv_am = on_fetched;
     follow(transfer, rlx_ucp.am_recv_data_nbx(peer->ucx->worker, rendezvous, buffer->data,
                                               buffer->bytes, &param));
     return UCS_INPROGRESS;
 }
 
-static void keep_address(rlx_ucx_peer *peer, const void *address, size_t bytes)
+static void hear(rlx_ucx_peer *peer, rlx_ucx_verb verb, const void *address, size_t bytes)
 {
-    if (peer->endpoint || peer->address || peer->status != UCS_OK)
-        return;
-    if (!(peer->address = malloc(bytes))) {
-        peer->ucx->starved = true;
-        return;
+    if (bytes && !peer->endpoint && !peer->address) {
+        if ((peer->address = malloc(bytes)))
+            memcpy(peer->address, address, bytes);
+        peer->ucx->starved |= !peer->address;
     }
-    memcpy(peer->address, address, bytes);
+    peer->heard |= 1u << verb;
     rlx_ucx_note_change(peer);
 }
 
@@ -128,9 +134,9 @@ ucs_status_t rlx_ucx_on_message(void *net, const void *header, size_t header_byt
     rlx_ucx_peer *peer = identify(ucx, &envelope);
     if (!peer || peer->lost)
         return UCS_OK;
-    if (envelope.introduces) {
-        if (!rendezvous && bytes)
-            keep_address(peer, data, bytes);
+    if (envelope.verb < RLX_UCX_SEND) {
+        if (!rendezvous)
+            hear(peer, envelope.verb, data, bytes);
         return UCS_OK;
     }
     if (setup->receive(setup->user, peer->rank, envelope.header, bytes, &buffer))
@@ -144,86 +150,90 @@ ucs_status_t rlx_ucx_on_message(void *net, const void *header, size_t header_byt
     return UCS_OK;
 }
 
-static ucs_status_ptr_t post(rlx_ucx_transfer *transfer, const rlxNetBuffer_t *buffer)
+static ucs_status_ptr_t post(rlx_ucx_transfer *t)
 {
-    const rlx_ucx_peer *peer = transfer->peer;
-    ucp_request_param_t param = describe(transfer, buffer);
+    const rlx_ucx_verb verb = t->envelope.verb;
+    ucp_request_param_t param = describe(t);
+    ucp_ep_h to = t->peer->endpoint;
 
-    if (transfer->envelope.introduces || !buffer->bytes) {
+    if (verb == RLX_UCX_PUT)
+        return rlx_ucp.put_nbx(to, t->buffer.data, t->buffer.bytes, t->there, t->key, &param);
+    if (verb == RLX_UCX_GET)
+        return rlx_ucp.get_nbx(to, t->buffer.data, t->buffer.bytes, t->there, t->key, &param);
+    if (verb == RLX_UCX_FLUSH)
+        return rlx_ucp.ep_flush_nbx(to, &param);
+    if (verb != RLX_UCX_SEND || !t->buffer.bytes) {
         param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-        param.flags = UCP_AM_SEND_FLAG_EAGER;
+        /* To name the endpoint for a reply, UCX has to wire it up. */
+        param.flags =
+            UCP_AM_SEND_FLAG_EAGER | (verb == RLX_UCX_CONFIRM ? UCP_AM_SEND_FLAG_REPLY : 0);
     }
-    transfer->envelope.proof = peer->proof_to;
-    transfer->envelope.from = peer->ucx->setup->rank;
-    return rlx_ucp.am_send_nbx(peer->endpoint, 0, &transfer->envelope, sizeof transfer->envelope,
-                               buffer->data, buffer->bytes, &param);
+    return rlx_ucp.am_send_nbx(to, 0, &t->envelope, sizeof t->envelope, t->buffer.data,
+                               t->buffer.bytes, &param);
 }
 
-/* Only an endpoint of its own lets the other side hear of a failure, or flush before it closes. */
-rlxResult_t rlx_ucx_introduce(rlx_ucx_peer *peer)
+void rlx_ucx_greet(rlx_ucx_peer *peer, rlx_ucx_verb verb)
 {
-    const rlxNetBuffer_t address = {.data = peer->ucx->address, .bytes = peer->ucx->address_bytes};
-    rlx_ucx_transfer *transfer = begin(peer, NULL);
-    if (!transfer)
-        return RLX_NO_MEMORY("a UCX transfer");
-    transfer->envelope.introduces = true;
-    follow(transfer, post(transfer, &address));
-    return rlxSuccess;
+    const rlxNetBuffer_t address = {.data = peer->ucx->address,
+                                    .bytes =
+                                        verb == RLX_UCX_INTRODUCE ? peer->ucx->address_bytes : 0};
+    rlx_ucx_transfer *transfer = begin(peer, verb, &address);
+    if (transfer)
+        follow(transfer, post(transfer));
 }
 
-typedef enum { SEND, PUT, GET, FLUSH } verb;
+void rlx_ucx_release(rlx_ucx_peer *peer)
+{
+    peer->ready = true;
+    for (rlx_ucx_transfer *transfer; peer->status == UCS_OK && (transfer = peer->first_held);) {
+        peer->first_held = transfer->next;
+        follow(transfer, post(transfer));
+    }
+}
 
 /* `what` is the header of a send, or the key of a put or get. */
-RLX_INLINE rlxResult_t start(rlx_ucx *ucx, int rank, verb v, const void *what, uint64_t there,
-                             const rlxNetBuffer_t *buffer)
+static rlxResult_t start(rlx_ucx *ucx, int rank, rlx_ucx_verb verb, const void *what,
+                         uint64_t there, const rlxNetBuffer_t *buffer)
 {
     rlx_ucx_peer *peer = ucx->peers[rank];
     if (peer->status != UCS_OK)
         return rlxSuccess;
-    rlx_ucx_transfer *transfer = begin(peer, buffer->token);
+    rlx_ucx_transfer *transfer = begin(peer, verb, buffer);
     if (!transfer)
         return RLX_NO_MEMORY("a UCX transfer");
-
-    ucp_request_param_t param = describe(transfer, buffer);
-    ucp_ep_h to = peer->endpoint;
-    ucp_rkey_h key = (ucp_rkey_h)what;
-
-    rlx_ucx_enter(&ucx->complaint);
-    switch (v) {
-    case SEND:
+    if (verb == RLX_UCX_SEND)
         memcpy(transfer->envelope.header, what, RLX_NET_HEADER_BYTES);
-        follow(transfer, post(transfer, buffer));
-        break;
-    case PUT:
-        follow(transfer, rlx_ucp.put_nbx(to, buffer->data, buffer->bytes, there, key, &param));
-        break;
-    case GET:
-        follow(transfer, rlx_ucp.get_nbx(to, buffer->data, buffer->bytes, there, key, &param));
-        break;
-    case FLUSH:
-        follow(transfer, rlx_ucp.ep_flush_nbx(to, &param));
-        break;
+    else
+        transfer->key = (ucp_rkey_h)what;
+    transfer->there = there;
+
+    if (peer->ready) {
+        rlx_ucx_enter(&ucx->complaint);
+        follow(transfer, post(transfer));
+        rlx_ucx_leave();
+    } else {
+        *(peer->first_held ? &peer->last_held->next : &peer->first_held) = transfer;
+        peer->last_held = transfer;
     }
-    rlx_ucx_leave();
     return rlxSuccess;
 }
 
 rlxResult_t rlx_ucx_send(void *net, int rank, const void *header, const rlxNetBuffer_t *buffer)
 {
-    return start(net, rank, SEND, header, 0, buffer);
+    return start(net, rank, RLX_UCX_SEND, header, 0, buffer);
 }
 
 rlxResult_t rlx_ucx_put(void *net, int rank, void *remote, uint64_t to, const rlxNetBuffer_t *from)
 {
-    return start(net, rank, PUT, remote, to, from);
+    return start(net, rank, RLX_UCX_PUT, remote, to, from);
 }
 
 rlxResult_t rlx_ucx_get(void *net, int rank, void *remote, uint64_t from, const rlxNetBuffer_t *to)
 {
-    return start(net, rank, GET, remote, from, to);
+    return start(net, rank, RLX_UCX_GET, remote, from, to);
 }
 
 rlxResult_t rlx_ucx_flush(void *net, int rank, void *token)
 {
-    return start(net, rank, FLUSH, NULL, 0, &(rlxNetBuffer_t){.token = token});
+    return start(net, rank, RLX_UCX_FLUSH, NULL, 0, &(rlxNetBuffer_t){.token = token});
 }

@@ -1,0 +1,113 @@
+/* How two UCX workers meet, and part.
+ *
+ * Each side makes an endpoint, since only that lets it hear of a failure and flush before it
+ * closes. Each then sends an introduction, and once both have arrived, a confirmation, which makes
+ * UCX do its own wire-up. rlx's transfers are held until both of those have arrived. So wire-up
+ * always finds a connection that is up and idle: if one of its messages is queued when the peer
+ * goes, UCX 1.13 fails an assertion and ends the process. */
+#include "transport/net/ucx.h"
+
+#include "base/error.h"
+#include "transport/net/proof.h"
+
+rlx_ucx_peer *rlx_ucx_find_peer(rlx_ucx *ucx, int rank)
+{
+    rlx_ucx_peer **peer = &ucx->peers[rank];
+    if (!*peer && (*peer = malloc(sizeof **peer)))
+        **peer = (rlx_ucx_peer){.ucx = ucx,
+                                .rank = rank,
+                                .proof_to = rlx_net_proof(ucx->setup, 0, ucx->setup->rank, rank),
+                                .proof_from = rlx_net_proof(ucx->setup, 0, rank, ucx->setup->rank)};
+    return *peer;
+}
+
+void rlx_ucx_note_change(rlx_ucx_peer *peer)
+{
+    if (peer->changed)
+        return;
+    peer->changed = true;
+    peer->ucx->idle = false;
+    peer->next_changed = peer->ucx->changed;
+    peer->ucx->changed = peer;
+}
+
+void rlx_ucx_fail(rlx_ucx_peer *peer, ucs_status_t status)
+{
+    if (peer->status != UCS_OK)
+        return;
+    peer->status = status;
+    rlx_ucx_note_change(peer);
+}
+
+static void on_failure(void *peer, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)endpoint;
+    rlx_ucx_fail(peer, status);
+}
+
+void rlx_ucx_connect(rlx_ucx_peer *peer, const void *address)
+{
+    const ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = address,
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {on_failure, peer},
+    };
+    const ucs_status_t status = rlx_ucp.ep_create(peer->ucx->worker, &params, &peer->endpoint);
+    if (status == UCS_OK) {
+        rlx_ucx_greet(peer, RLX_UCX_INTRODUCE);
+        return;
+    }
+    peer->endpoint = NULL;
+    rlx_ucx_fail(peer, status);
+}
+
+static void meet(rlx_ucx_peer *peer)
+{
+    const unsigned exchanged = peer->said & peer->heard;
+    if (!peer->endpoint && peer->address) {
+        rlx_ucx_connect(peer, peer->address);
+    } else if (!peer->confirming && exchanged & 1u << RLX_UCX_INTRODUCE) {
+        peer->confirming = true;
+        rlx_ucx_greet(peer, RLX_UCX_CONFIRM);
+    } else if (exchanged & 1u << RLX_UCX_CONFIRM) {
+        rlx_ucx_release(peer);
+    }
+    free(peer->address);
+    peer->address = NULL;
+}
+
+static void report_loss(rlx_ucx_peer *peer)
+{
+    const rlxNetSetup_t *setup = peer->ucx->setup;
+
+    /* What a peer sent before it left may be queued behind the news that it has. */
+    for (int i = 0; i < 1000 && rlx_ucp.worker_progress(peer->ucx->worker); i++)
+        continue;
+
+    const rlx_ucx_description what = rlx_ucx_describe(peer->status);
+    char reason[RLX_MESSAGE_BYTES];
+
+    if (peer->status == UCS_ERR_CONNECTION_RESET)
+        snprintf(reason, sizeof reason, "its UCX connection ended: %s", what.text);
+    else
+        snprintf(reason, sizeof reason,
+                 "it cannot be reached through %.64s (if it is running, choose other devices with "
+                 "RLX_SOCKET_IFNAME or RLX_UCX_NET_DEVICES, or set RLX_NET=tcp): %s",
+                 peer->ucx->context->devices, what.text);
+    peer->lost = true;
+    setup->lost(setup->user, peer->rank, peer->status, reason);
+}
+
+void rlx_ucx_handle_changes(rlx_ucx *ucx)
+{
+    for (rlx_ucx_peer *peer; (peer = ucx->changed);) {
+        ucx->changed = peer->next_changed;
+        peer->changed = false;
+        if (peer->status == UCS_OK)
+            meet(peer);
+        else if (!peer->lost)
+            report_loss(peer);
+    }
+}
