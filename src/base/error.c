@@ -84,8 +84,7 @@ void rlx_error_keep(rlx_error *error, rlxResult_t result)
         return;
     error->result = result;
     error->cause = last_error()->cause;
-    strncpy(error->message, rlx_error_last(), sizeof error->message - 1);
-    error->message[sizeof error->message - 1] = '\0';
+    memcpy(error->message, rlx_error_last(), strlen(rlx_error_last()) + 1);
 }
 
 void rlx_error_keep_last(rlx_error *error) { rlx_error_keep(error, last_error()->result); }

@@ -20,21 +20,27 @@ static const rlx_pulse *own_pulse(const rlx_watch *w, rlx_side side)
 
 static uint64_t load(const uint64_t *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 
-void rlx_history_read(const rlx_watch *w, rlx_side side, rlx_history *history)
+/* Collective `number`, unless it is so old that it may be being overwritten. */
+static bool look_up(const rlx_watch *w, rlx_side side, uint64_t number, rlx_past_call *call)
 {
     const rlx_pulse *pulse = own_pulse(w, side);
-    rlx_past_call calls[RLX_HISTORY];
-    const uint64_t begun = load(&pulse->begun);
-    for (int i = 0; i < RLX_HISTORY; i++) {
-        const rlx_past_call *c = &pulse->calls[i];
-        calls[i] =
-            (rlx_past_call){{load(&c->signature.bytes), load(&c->signature.call)}, load(&c->hash)};
-    }
-    const uint64_t overtaken = rlx_min(load(&pulse->begun) - begun, RLX_RECENT);
+    const rlx_past_call *c = &pulse->calls[number % RLX_HISTORY];
+    if (number >= load(&pulse->begun))
+        return false;
+    *call = (rlx_past_call){{load(&c->signature.bytes), load(&c->signature.call)}, load(&c->hash)};
+    return load(&pulse->begun) - number <= RLX_HISTORY / 2;
+}
 
-    *history = (rlx_history){begun, .count = rlx_min(begun, RLX_RECENT - overtaken)};
-    for (uint32_t i = 0; i < history->count; i++)
-        history->calls[i] = calls[(begun - history->count + i) % RLX_HISTORY];
+void rlx_history_read(const rlx_watch *w, rlx_side side, rlx_history *history)
+{
+    rlx_past_call calls[RLX_RECENT];
+    const uint64_t begun = load(&own_pulse(w, side)->begun);
+    uint32_t count = 0;
+    while (count < rlx_min(begun, RLX_RECENT) && look_up(w, side, begun - 1 - count, &calls[count]))
+        count++;
+    *history = (rlx_history){begun, .count = count};
+    for (uint32_t i = 0; i < count; i++)
+        history->calls[i] = calls[count - 1 - i];
 }
 
 /* A graph's replays begin without being counted. */
@@ -69,14 +75,12 @@ static const rlx_past_call *find(const rlx_history *h, uint64_t number)
 rlx_call_name rlx_history_name(const rlx_watch *w, rlx_side side, uint64_t number)
 {
     rlx_call_name name = {"rlxSymAlloc or rlxCommSplit"};
-    rlx_history h;
+    rlx_past_call call;
     if (side == RLX_SIDE_SETUP)
         return name;
-    rlx_history_read(w, side, &h);
-    const rlx_past_call *call = find(&h, number);
     snprintf(name.text, sizeof name.text, "%.100s, %s collective %llu",
-             call ? rlx_name_collective(call->signature).text : "a call", rlx_side_names[side],
-             (unsigned long long)number + 1);
+             look_up(w, side, number, &call) ? rlx_name_collective(call.signature).text : "a call",
+             rlx_side_names[side], (unsigned long long)number + 1);
     return name;
 }
 
@@ -87,12 +91,14 @@ static rlx_cause disagreement(const rlx_watch *w, rlxErrorKind_t kind, int peer)
     return cause;
 }
 
-static rlxResult_t compare_calls(const rlx_watch *w, rlx_side side, const rlx_history *mine,
-                                 int peer, const rlx_history *theirs)
+/* The pulse reaches further back than a status, for a rank that has run ahead by only sending. */
+static rlxResult_t compare_calls(const rlx_watch *w, rlx_side side, int peer,
+                                 const rlx_history *theirs)
 {
-    for (uint64_t number = mine->begun - mine->count; number < mine->begun; number++) {
-        const rlx_past_call *a = find(mine, number), *b = find(theirs, number);
-        if (!b)
+    for (uint64_t number = theirs->begun - theirs->count; number < theirs->begun; number++) {
+        rlx_past_call mine;
+        const rlx_past_call *a = &mine, *b = find(theirs, number);
+        if (!look_up(w, side, number, &mine))
             continue;
         if (a->signature.bytes != b->signature.bytes || a->signature.call != b->signature.call)
             return rlx_report_mismatch(w->rank, a->signature, peer, b->signature);
@@ -149,7 +155,7 @@ static rlxResult_t compare(const rlx_watch *w, const rlx_status *mine, const rlx
 {
     for (int side = RLX_SIDE_HOST; side <= RLX_SIDE_DEVICE; side++) {
         const rlx_history *a = &mine->histories[side], *b = &wire->status.histories[side];
-        RLX_TRY(compare_calls(w, side, a, wire->rank, b));
+        RLX_TRY(compare_calls(w, side, wire->rank, b));
         RLX_TRY(compare_sides(w, side, mine, wire->rank, &wire->status));
         if (w->leaving && wire->said_goodbye)
             RLX_TRY(compare_totals(w, side, a, wire->rank, b));
@@ -177,5 +183,10 @@ void rlx_history_print(const rlx_watch *w)
                              rlx_name_collective(find(&h, number)->signature).text);
         if (used)
             RLX_WARN("rank %d's last %s collectives were %s", w->rank, rlx_side_names[side], list);
+        const uint64_t wait = w->vigils[side].wait;
+        if (wait && rlx_wait_kind_of(wait) != RLX_WAIT_COLLECTIVE)
+            RLX_WARN("rank %d was in a %s %s rank %d", w->rank, rlx_side_names[side],
+                     rlx_wait_kind_of(wait) == RLX_WAIT_SEND ? "rlxSend to" : "rlxRecv from",
+                     rlx_wait_peer(wait));
     }
 }

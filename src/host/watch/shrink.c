@@ -16,6 +16,9 @@
 /* Even with all here: another list may be that of an earlier shrink which leaves this rank out. */
 #define DISPUTE_SECONDS 0.5
 
+/* When another rank fails while they join, for the news of it that uses the old ranks' numbers. */
+#define CAUSE_SECONDS 0.5
+
 static bool have_voters(rlx_watch *w)
 {
     if (!w->shrink.voters)
@@ -248,7 +251,8 @@ static rlxResult_t report_absent(const rlx_watch *w, int first, double timeout)
     char list[320] = "";
     size_t used = 0;
     for (int rank = first; rank < w->nranks && used < sizeof list; rank++)
-        if (!w->shrink.excluded[rank] && w->shrink.voters[rank].attempt != w->shrink.attempt)
+        if (rank == first ||
+            (!w->shrink.excluded[rank] && w->shrink.voters[rank].attempt != w->shrink.attempt))
             used += snprintf(list + used, sizeof list - used, "%srank %d on %s", used ? ", " : "",
                              rank, rlx_watch_host(w, rank));
     return RLX_BLAME(rlxTimeout, rlxErrorRank, first,
@@ -284,8 +288,8 @@ static void lead(rlx_watch *w, const rlx_settings *settings)
 }
 
 /* The ring of those that remain carries the ballots, whatever has become of the others. Returns
- * whether this rank is its lowest. */
-static bool join_ring(rlx_watch *w)
+ * its lowest rank. */
+static int join_ring(rlx_watch *w)
 {
     const bool *excluded = w->shrink.excluded;
     int next = (w->rank + 1) % w->nranks, lowest = 0;
@@ -298,7 +302,7 @@ static bool join_ring(rlx_watch *w)
     for (int rank = 0; rank < w->nranks; rank++)
         if (w->fates[rank] == RLX_FATE_LEFT && !excluded[rank])
             rlx_watch_lose(w, rank, RLX_FATE_MISSED);
-    return lowest == w->rank;
+    return lowest;
 }
 
 static void vote(rlx_watch *w, const rlx_settings *settings)
@@ -309,17 +313,19 @@ static void vote(rlx_watch *w, const rlx_settings *settings)
     take_ballot(s, w->rank, s->list);
     rlx_shrink_flush(w);
     while (s->phase == RLX_SHRINK_VOTING) {
-        const bool leads = join_ring(w);
-        const tally t = count_ballots(w);
+        const int leader = join_ring(w);
+        tally t = count_ballots(w);
         const bool doomed = t.gone >= 0 || t.dissenter >= 0;
         const double timeout = atomic_load(&w->comm->timeout);
         const double patience = !t.all_here ? STRAGGLER_SECONDS : t.gone < 0 ? DISPUTE_SECONDS : 0;
         if (!doomed)
             hopeful_at = w->now;
 
+        if (t.absent < 0 && leader != w->rank)
+            t.absent = leader; /* it has yet to rule */
         if (doomed ? w->now >= hopeful_at + patience : t.absent >= 0 && w->now >= began + timeout)
             veto(w, &t, timeout);
-        else if (!doomed && t.absent < 0 && leads)
+        else if (!doomed && t.absent < 0)
             lead(w, settings);
         else
             rlx_watch_pause(w->period);
@@ -366,12 +372,15 @@ rlxResult_t rlx_watch_end_shrink(rlx_watch *w, rlxResult_t result)
 {
     rlx_shrink *s = &w->shrink;
     rlx_watch_lock();
+    for (const double began = w->now; result == rlxRemoteError && s->phase == RLX_SHRINK_JOINING &&
+                                      w->now < began + CAUSE_SECONDS;)
+        rlx_watch_pause(w->period);
     if (result != rlxSuccess && s->phase == RLX_SHRINK_FAILED) {
         result = rlx_error_raise(&s->error);
     } else if (result != rlxSuccess) {
         rlx_error own = {0};
         rlx_error_keep(&own, result);
-        own.cause.fate = RLX_FATE_PRESENT; /* its ranks are numbered anew */
+        own.cause.blamed = 0; /* its ranks are numbered anew */
         rule(w, RLX_NOTE_RECALL, s->go.attempt, s->list,
              RLX_FAIL_FOR(rlxRemoteError, rlx_cause_from(w->rank, &own),
                           "rlxCommShrink failed on rank %d; among the new ranks, %.400s", w->rank,

@@ -213,6 +213,7 @@ static rlxResult_t open_locally(rlxComm_t comm)
                      roster->nranks,
                      .overlay = {roster->rank, roster->nranks, &events, w},
                      .real_now = rlx_now(),
+                     .told_at = -NEWS_SECONDS,
                      .fates = calloc(roster->nranks, 1),
                      .shrink.attempt = 1};
     if (!w->fates)

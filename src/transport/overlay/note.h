@@ -9,8 +9,7 @@
 /* The first two have the values of rlxMemKind_t. Setup is rlxSymAlloc and rlxCommSplit. */
 typedef enum { RLX_SIDE_HOST, RLX_SIDE_DEVICE, RLX_SIDE_SETUP, RLX_SIDES } rlx_side;
 
-/* The rest of a pulse's history may be changing while it is read. */
-#define RLX_RECENT (RLX_HISTORY / 2)
+#define RLX_RECENT 8
 
 typedef struct {
     uint64_t begun;
