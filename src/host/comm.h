@@ -14,7 +14,7 @@
 #define RLX_COMM_MAGIC 0x6d6d6f63786c72
 
 /* In one process, counting each rank's. */
-#define RLX_MAX_COMMS 4096
+#define RLX_MAX_COMMS 2048
 
 /* The gate counts the callers that are inside, above the reasons to let no more in. */
 enum {

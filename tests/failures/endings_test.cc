@@ -390,13 +390,12 @@ TEST(Scale, LimitsAreRefused)
     EXPECT_TRUE(fails(result, rlxInvalidUsage, {"at most 1000000 calls"}));
     EXPECT_EQ(rlxGroupEnd(), rlxInvalidUsage);
 
-    std::vector<rlxComm_t> comms(4096);
-    size_t made = 0;
-    while (made < comms.size() &&
-           (result = rlxCommSplit(r.comm, 0, 0, &comms[made], nullptr)) == rlxSuccess)
-        made++;
-    EXPECT_EQ(made, 4095U);
-    EXPECT_TRUE(fails(result, rlxInvalidUsage, {"the limit is 4096"}));
+    std::vector<rlxComm_t> comms(1024), more(1024);
+    const Ranks devices(1024, RLX_DEVICE_NONE);
+    for (rlxComm_t &comm : comms)
+        ok(rlxCommSplit(r.comm, 0, 0, &comm, nullptr));
+    EXPECT_TRUE(fails(rlxCommInitAll(more.data(), 1024, devices.data()), rlxInvalidUsage,
+                      {"has 1025 communicators", "the limit is 2048"}));
     EXPECT_EQ(details().kind, rlxErrorTopology);
     for (rlxComm_t comm : comms)
         ok(rlxCommDestroy(comm));

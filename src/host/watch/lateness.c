@@ -36,7 +36,9 @@ static rlx_beat read_beats(const rlx_watch *w, rlx_side side, uint64_t *begun)
         return all;
     }
     const rlx_pulse *pulse = &rlx_node_own_seat(&w->comm->node)->pulses[side];
-    for (int i = 0; i < (side == RLX_SIDE_HOST ? 1 : RLX_MAX_CHANNELS); i++) {
+    for (int i = 0;
+         i < (side == RLX_SIDE_DEVICE && w->comm->roster.all_have_gpus ? RLX_MAX_CHANNELS : 1);
+         i++) {
         const uint64_t wait = load(&pulse->beats[i].wait);
         const int peer = rlx_wait_peer(wait);
         all.moves += load(&pulse->beats[i].moves);

@@ -330,7 +330,6 @@ static void vote(rlx_watch *w, const rlx_settings *settings)
         else
             rlx_watch_pause(w->period);
     }
-    rlx_watch_wake();
 }
 
 static rlxResult_t begin(rlx_watch *w, const bool *excluded, const rlx_settings *settings)

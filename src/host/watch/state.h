@@ -80,10 +80,10 @@ void rlx_watch_unlock(void);
 /* Gives up the lock until something has happened, or for `seconds`. */
 void rlx_watch_pause(double seconds);
 
-/* Has the thread look again at what there is to poll, and when. */
+/* Has the thread look again at when to tick, and wake those who pause. */
 void rlx_watch_wake(void);
 
-/* These two without the lock. */
+/* These two without the lock. Delisting closes the overlay. */
 rlxResult_t rlx_watch_enlist(rlx_watch *w);
 void rlx_watch_delist(rlx_watch *w);
 

@@ -6,10 +6,14 @@
 #include "transport/control/socket.h"
 
 #include <math.h>
+#include <poll.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #define DIAL_PERIOD 0.01
+#define BATCH 256
+#define MOST_BATCHES 64
 
 /* Taken first, by whoever may start or end the thread. */
 static pthread_mutex_t shift_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -25,8 +29,7 @@ static rlx_watch *tended;
 
 static rlx_watch *watches;
 static pthread_t thread;
-static int waker = -1;
-static RLX_VECTOR(struct pollfd) fds;
+static int waker = -1, epoll = -1;
 
 void rlx_watch_lock(void)
 {
@@ -76,38 +79,37 @@ static void tend_all(void)
     pthread_mutex_unlock(&tend_lock);
 }
 
-/* Returns the time between ticks, or 0 if there is no memory for the list. */
-static double list_descriptors(void)
+static double shortest_period(void)
 {
     double period = INFINITY;
-    size_t needed = 1;
     for (const rlx_watch *w = watches; w; w = w->next)
-        needed += 1 + w->overlay.wires.count;
-    fds.count = 0;
-    if (!RLX_RESERVE(fds, needed))
-        return 0;
-    fds.at[fds.count++] = (struct pollfd){waker, .events = POLLIN};
-    for (rlx_watch *w = watches; w; w = w->next) {
-        rlx_overlay_list(&w->overlay, fds.at, &fds.count);
         period = fmin(period, w->dialling ? fmin(w->period, DIAL_PERIOD) : w->period);
-    }
     return period;
 }
 
-/* Notes are read before the tick, which would take unread ones for silence. */
-static void serve(bool ticks)
+/* The events are fetched under the lock, so their wires still exist. Returns whether there may be
+ * more. */
+static bool serve(void)
 {
-    eventfd_t unused;
-    if (fds.at->revents)
-        eventfd_read(waker, &unused);
+    struct epoll_event events[BATCH];
+    const int count = epoll_wait(epoll, events, BATCH, 0);
+    for (int i = 0; i < count; i++) {
+        rlx_wire *wire = events[i].data.ptr;
+        rlx_watch_read_clock(wire->overlay->user);
+        rlx_wire_serve(wire);
+    }
+    for (int i = 0; i < count; i++)
+        rlx_watch_flush(((rlx_wire *)events[i].data.ptr)->overlay->user);
+    return count == BATCH;
+}
+
+static void tick_all(void)
+{
     for (rlx_watch *w = watches; w; w = w->next) {
         rlx_watch_read_clock(w);
-        rlx_overlay_serve(&w->overlay, fds.at);
-        if (ticks)
-            rlx_watch_tick(w);
+        rlx_watch_tick(w);
         rlx_watch_flush(w);
     }
-    pthread_cond_broadcast(&happened);
 }
 
 static void *run(void *unused)
@@ -115,31 +117,37 @@ static void *run(void *unused)
     double ticked = rlx_now();
     rlx_watch_lock();
     while (watches) {
-        const double period = list_descriptors();
-        if (period == 0) {
-            rlx_watch_pause(0.1);
-            continue;
-        }
+        struct pollfd fds[] = {{waker, .events = POLLIN}, {epoll, .events = POLLIN}};
+        const double due = ticked + shortest_period();
+        eventfd_t wakes;
         rlx_watch_unlock();
-        poll(fds.at, fds.count, rlx_milliseconds_until(ticked + period));
+        poll(fds, RLX_COUNT_OF(fds), rlx_milliseconds_until(due));
+        if (fds->revents)
+            eventfd_read(waker, &wakes);
         const double now = rlx_now();
-        const bool ticks = now >= ticked + period;
-        if (ticks) {
+        if (now >= due) {
             ticked = now;
             tend_all();
         }
+
+        /* Notes are read before the tick, which would take unread ones for silence. */
         rlx_watch_lock();
-        serve(ticks);
+        for (int i = 0; serve() && i < MOST_BATCHES; i++)
+            continue;
+        if (now >= due)
+            tick_all();
+        pthread_cond_broadcast(&happened);
     }
     rlx_watch_unlock();
     return unused;
 }
 
-static void close_waker(void)
+static void close_descriptors(void)
 {
     if (waker >= 0)
         close(waker);
     waker = -1;
+    rlx_socket_close(&epoll);
 }
 
 static void before_fork(void)
@@ -159,7 +167,7 @@ static void in_child(void)
 {
     for (; watches; watches = watches->next)
         atomic_fetch_or(&watches->comm->gate, RLX_GATE_INHERITED);
-    close_waker();
+    close_descriptors();
     tended = NULL;
     tend_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     happened = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
@@ -168,15 +176,16 @@ static void in_child(void)
 
 static void prepare_for_forks(void) { pthread_atfork(before_fork, after_fork, in_child); }
 
-static rlxResult_t start(void)
+/* The thread waits for the lock, so it finds its first watch listed. */
+static rlxResult_t start(rlx_watch *w)
 {
-    waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (waker < 0)
-        return RLX_FAIL_ERRNO(errno, "init needs one more descriptor (ulimit -n)");
-    const rlxResult_t result = rlx_thread_start(&thread, "rlx-watch", run, NULL);
-    if (result != rlxSuccess)
-        close_waker();
-    return result;
+    if (watches)
+        return rlx_overlay_start(&w->overlay, epoll);
+    if ((waker = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
+        (epoll = rlx_socket_open_epoll()) < 0)
+        return RLX_FAIL_ERRNO(errno, "init needs two more descriptors (ulimit -n)");
+    RLX_TRY(rlx_overlay_start(&w->overlay, epoll));
+    return rlx_thread_start(&thread, "rlx-watch", run, NULL);
 }
 
 rlxResult_t rlx_watch_enlist(rlx_watch *w)
@@ -186,12 +195,15 @@ rlxResult_t rlx_watch_enlist(rlx_watch *w)
 
     pthread_mutex_lock(&shift_lock);
     rlx_watch_lock();
-    const rlxResult_t result = watches ? rlxSuccess : start();
+    const rlxResult_t result = start(w);
     if (result == rlxSuccess) {
         w->next = watches;
         w->listed = true;
         watches = w;
         rlx_watch_wake();
+    } else if (!watches) {
+        w->overlay.door.state = RLX_WIRE_CLOSED;
+        close_descriptors();
     }
     rlx_watch_unlock();
     pthread_mutex_unlock(&shift_lock);
@@ -207,15 +219,14 @@ void rlx_watch_delist(rlx_watch *w)
         link = &(*link)->next;
     *link = w->next;
     const bool was_last = !watches;
-    rlx_watch_wake(); /* a socket stays open while it is being polled */
+    rlx_overlay_close(&w->overlay);
+    if (was_last)
+        rlx_watch_wake();
     rlx_watch_unlock();
 
     if (was_last) {
         pthread_join(thread, NULL);
-        close_waker();
-        free(fds.at);
-        fds.at = NULL;
-        fds.room = 0;
+        close_descriptors();
     }
     pthread_mutex_unlock(&shift_lock);
 }

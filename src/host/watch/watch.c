@@ -56,7 +56,6 @@ static void on_failure(void *user)
         if (cause->fate)
             rlx_watch_lose(w, (int)cause->blamed - 1, cause->fate);
         tell_failure(w, NULL);
-        rlx_watch_wake();
     }
     rlx_watch_unlock();
 }
@@ -144,6 +143,7 @@ void rlx_watch_reach(rlx_watch *w, int peer)
         return;
     wire->heard = w->now;
     w->dialling = true;
+    rlx_watch_wake();
 }
 
 static void exchange_statuses(rlx_watch *w)
@@ -250,7 +250,6 @@ static rlxResult_t call_neighbours(rlx_watch *w, double deadline)
                 w->rank, peer, rlx_watch_host(w, peer));
         rlx_watch_lock();
         rlx_overlay_attach(&w->overlay, peer, fd);
-        rlx_watch_wake();
         rlx_watch_unlock();
     }
     return rlxSuccess;
@@ -317,10 +316,11 @@ void rlx_watch_close(rlx_watch *w)
     if (w->listed) {
         say_goodbye(w);
         rlx_watch_delist(w);
+    } else {
+        rlx_overlay_close(&w->overlay);
     }
     w->comm->health.on_failure = NULL;
     w->comm->bootstrap.stop = NULL;
-    rlx_overlay_close(&w->overlay);
     free(w->shrink.voters);
     free(w->fates);
     free(w);

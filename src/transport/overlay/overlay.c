@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/epoll.h>
 
 /* Notes that are read from one wire before the others have their turn. */
 #define TURN 64
@@ -29,13 +30,12 @@ static rlx_wire *add_wire(rlx_overlay *o, int peer, bool regular)
         free(wire);
         return NULL;
     }
-    *wire = (rlx_wire){.rank = peer, .regular = regular, .fd = -1, .slot = -1};
+    *wire = (rlx_wire){o, peer, .regular = regular, .fd = -1};
     return wire;
 }
 
 rlxResult_t rlx_overlay_open(rlx_overlay *o, const rlx_settings *settings)
 {
-    o->listener_slot = -1;
     for (int step = 1; step < o->nranks; step *= 2)
         if (!add_wire(o, (o->rank + step) % o->nranks, true) ||
             (!is_power_of_two(o->nranks - step) && !add_wire(o, distance(o, step, o->rank), true)))
@@ -52,6 +52,32 @@ rlxResult_t rlx_overlay_open(rlx_overlay *o, const rlx_settings *settings)
     return rlxSuccess;
 }
 
+/* Returns 0 or an errno value. */
+static int enrol(rlx_wire *wire, int fd)
+{
+    struct epoll_event event = {EPOLLIN, {wire}};
+    if (epoll_ctl(wire->overlay->epoll, EPOLL_CTL_ADD, fd, &event) != 0)
+        return errno;
+    wire->fd = fd;
+    wire->state = RLX_WIRE_OPEN;
+    return 0;
+}
+
+static void withdraw(rlx_wire *wire)
+{
+    if (wire->state == RLX_WIRE_OPEN)
+        epoll_ctl(wire->overlay->epoll, EPOLL_CTL_DEL, wire->fd, NULL);
+    wire->state = RLX_WIRE_CLOSED;
+}
+
+rlxResult_t rlx_overlay_start(rlx_overlay *o, int epoll)
+{
+    o->epoll = epoll;
+    o->door.overlay = o;
+    const int errnum = enrol(&o->door, rlx_listener_fd(o->listener));
+    return errnum ? RLX_FAIL_ERRNO(errnum, "cannot watch a socket") : rlxSuccess;
+}
+
 static void end_dial(rlx_wire *wire)
 {
     if (wire->dial)
@@ -63,14 +89,14 @@ static void end_dial(rlx_wire *wire)
 void rlx_wire_close(rlx_wire *wire)
 {
     end_dial(wire);
+    withdraw(wire);
     rlx_socket_close(&wire->fd);
-    wire->state = RLX_WIRE_CLOSED;
-    wire->slot = -1;
     wire->backlog.count = 0;
 }
 
 void rlx_overlay_close(rlx_overlay *o)
 {
+    withdraw(&o->door);
     rlx_listener_close(o->listener);
     for (size_t i = 0; i < o->wires.count; i++) {
         rlx_wire_close(o->wires.at[i]);
@@ -106,13 +132,10 @@ int rlx_overlay_call(const rlx_overlay *o, int peer, double deadline, const _Ato
 
 static void open_wire(rlx_overlay *o, rlx_wire *wire, int fd)
 {
-    if (!wire) {
+    if (wire && enrol(wire, fd) == 0)
+        o->events->opened(o->user, wire);
+    else
         rlx_socket_close(&fd);
-        return;
-    }
-    wire->fd = fd;
-    wire->state = RLX_WIRE_OPEN;
-    o->events->opened(o->user, wire);
 }
 
 void rlx_overlay_attach(rlx_overlay *o, int peer, int fd)
@@ -169,6 +192,22 @@ static void accept_callers(rlx_overlay *o)
             open_wire(o, add_wire(o, call.rank, false), fd);
     }
     o->deaf = errnum == ETIMEDOUT ? 0 : errnum;
+    if (o->deaf)
+        withdraw(&o->door);
+    else if (o->door.state != RLX_WIRE_OPEN)
+        o->deaf = enrol(&o->door, o->door.fd);
+}
+
+/* What was sent before a connection broke may still be unread, so only reading finds it broken. */
+static void flush(rlx_wire *wire)
+{
+    const ssize_t sent = send(wire->fd, wire->backlog.at, wire->backlog.count, MSG_NOSIGNAL);
+    if (sent > 0) {
+        wire->backlog.count -= sent;
+        memmove(wire->backlog.at, wire->backlog.at + sent, wire->backlog.count);
+    } else if (errno == EPIPE || errno == ECONNRESET) {
+        wire->backlog.count = 0;
+    }
 }
 
 bool rlx_overlay_retry(rlx_overlay *o)
@@ -179,6 +218,8 @@ bool rlx_overlay_retry(rlx_overlay *o)
     for (size_t i = 0; i < o->wires.count; i++) {
         rlx_wire *wire = o->wires.at[i];
         int fd;
+        if (wire->backlog.count)
+            flush(wire);
         if (!wire->dial)
             continue;
         const int errnum = rlx_dial_advance(wire->dial, -1, 0, &fd);
@@ -192,33 +233,6 @@ bool rlx_overlay_retry(rlx_overlay *o)
         }
     }
     return dialling;
-}
-
-void rlx_overlay_list(rlx_overlay *o, struct pollfd *fds, size_t *count)
-{
-    o->listener_slot = o->deaf ? -1 : (int)*count;
-    if (!o->deaf)
-        fds[(*count)++] = (struct pollfd){rlx_listener_fd(o->listener), .events = POLLIN};
-    for (size_t i = 0; i < o->wires.count; i++) {
-        rlx_wire *wire = o->wires.at[i];
-        if (wire->state != RLX_WIRE_OPEN)
-            continue;
-        wire->slot = (int)*count;
-        fds[(*count)++] =
-            (struct pollfd){wire->fd, .events = wire->backlog.count ? POLLIN | POLLOUT : POLLIN};
-    }
-}
-
-/* What was sent before a connection broke may still be unread, so only reading finds it broken. */
-static void flush(rlx_wire *wire)
-{
-    const ssize_t sent = send(wire->fd, wire->backlog.at, wire->backlog.count, MSG_NOSIGNAL);
-    if (sent > 0) {
-        wire->backlog.count -= sent;
-        memmove(wire->backlog.at, wire->backlog.at + sent, wire->backlog.count);
-    } else if (errno == EPIPE || errno == ECONNRESET) {
-        wire->backlog.count = 0;
-    }
 }
 
 void rlx_wire_send(rlx_wire *wire, const rlx_note *note)
@@ -260,16 +274,10 @@ static void read_notes(rlx_overlay *o, rlx_wire *wire)
     }
 }
 
-void rlx_overlay_serve(rlx_overlay *o, const struct pollfd *fds)
+void rlx_wire_serve(rlx_wire *wire)
 {
-    for (size_t i = 0; i < o->wires.count; i++) {
-        rlx_wire *wire = o->wires.at[i];
-        const int events = wire->slot < 0 ? 0 : fds[wire->slot].revents;
-        if ((events & POLLOUT) && wire->backlog.count)
-            flush(wire);
-        if (events & ~POLLOUT)
-            read_notes(o, wire);
-    }
-    if (o->listener_slot >= 0 && fds[o->listener_slot].revents)
-        accept_callers(o);
+    if (wire == &wire->overlay->door)
+        accept_callers(wire->overlay);
+    else
+        read_notes(wire->overlay, wire);
 }

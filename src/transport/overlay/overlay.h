@@ -10,14 +10,14 @@
 #include "transport/control/bootstrap.h"
 #include "transport/overlay/note.h"
 
-#include <poll.h>
+typedef struct rlx_overlay rlx_overlay;
 
 typedef struct {
+    rlx_overlay *overlay;
     int rank;
     enum { RLX_WIRE_DUE, RLX_WIRE_OPEN, RLX_WIRE_CLOSED } state;
     bool regular; /* made at init */
     int fd;
-    int slot;       /* in the last list for poll(), or -1 */
     rlx_dial *dial; /* while this end makes an added wire */
     rlx_note incoming;
     size_t received;
@@ -41,18 +41,19 @@ typedef struct {
     rlx_address address;
 } rlx_contact;
 
-typedef struct {
+struct rlx_overlay {
     int rank, nranks;
     const rlx_overlay_events *events;
     void *user;
     rlx_contact own;
     rlx_contact *contacts; /* by rank; the user gathers them, and the overlay frees them */
     rlx_listener *listener;
-    int listener_slot;
-    int deaf; /* the errno with which accepting has failed; it is tried again only by
-                 rlx_overlay_retry() */
+    int epoll;
+    rlx_wire door; /* stands for the listener there */
+    int deaf;      /* the errno with which accepting has failed; it is tried again only by
+                      rlx_overlay_retry() */
     RLX_VECTOR(rlx_wire *) wires;
-} rlx_overlay;
+};
 
 /* Whether an errno value is about this process, and says nothing of the peer. */
 static inline bool rlx_is_shortage(int errnum)
@@ -79,14 +80,14 @@ void rlx_overlay_attach(rlx_overlay *o, int peer, int fd);
 /* Starts to add a wire, unless one to `peer` is open or due. Returns the new one, or NULL. */
 rlx_wire *rlx_overlay_reach(rlx_overlay *o, int peer);
 
-/* Advances what poll() does not watch. Returns whether a wire is still in the making. */
+/* From here until it is closed, an overlay's descriptors are in `epoll`, each with its wire. */
+rlxResult_t rlx_overlay_start(rlx_overlay *o, int epoll);
+
+/* For a wire that `epoll` has as readable. */
+void rlx_wire_serve(rlx_wire *wire);
+
+/* Advances what `epoll` does not watch. Returns whether a wire is still in the making. */
 bool rlx_overlay_retry(rlx_overlay *o);
-
-/* Adds what to poll to `fds`, which has room for one more than there are wires. */
-void rlx_overlay_list(rlx_overlay *o, struct pollfd *fds, size_t *count);
-
-/* Acts on what poll() said of the last list. */
-void rlx_overlay_serve(rlx_overlay *o, const struct pollfd *fds);
 
 /* A wire that is not open takes nothing. A broken one shows when it is next read. */
 void rlx_wire_send(rlx_wire *wire, const rlx_note *note);
