@@ -17,6 +17,7 @@
 #include <math.h>
 
 #define HANG_SECONDS 60
+#define MOST_JOBS 64
 
 static const char *const faults[] = {"kill", "stop", "cut", "mismatch", "abort"};
 static const char *const phases[] = {"init", "calls", "destroy"};
@@ -231,8 +232,7 @@ static void finish(job *j, const outcome *o)
 
 static void run_all(outcome *outcomes)
 {
-    job *jobs = calloc(options.jobs, sizeof *jobs);
-    CHECK(jobs);
+    job jobs[MOST_JOBS] = {0};
     for (int started = 0, finished = 0; finished < options.runs; finished++) {
         for (int i = 0; i < options.jobs && started < options.runs; i++) {
             if (!jobs[i].pid) {
@@ -245,7 +245,6 @@ static void run_all(outcome *outcomes)
             if (jobs[i].pid == pid)
                 finish(&jobs[i], &outcomes[jobs[i].run]);
     }
-    free(jobs);
 }
 
 static int compare_seconds(const void *a, const void *b)
@@ -318,6 +317,7 @@ static void parse(int argc, char **argv)
             exit(2);
     }
     CHECK(optind == argc && options.runs > 0 && options.jobs > 0 && options.heartbeat > 0);
+    CHECK(options.jobs <= MOST_JOBS);
 }
 
 /* Each question is put in a child, so that this process stays as it is. */

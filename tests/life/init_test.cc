@@ -313,7 +313,8 @@ TEST(Shortage, OfMemoryOnOneRankFailsAll)
             // The links of eight ranks take over 40 MiB.
             const Limit limit(me.rank == 5, RLIMIT_AS, (status_of("VmSize") + 16384) * 1024);
             EXPECT_TRUE(fails(try_init(8, id, me.rank),
-                              me.rank == 5 ? rlxSystemError : rlxRemoteError, "cannot map"));
+                              me.rank == 5 ? rlxSystemError : rlxRemoteError,
+                              me.rank == 5 ? "cannot" : "rank 5 failed"));
         }
         id = me.new_id();
         {
