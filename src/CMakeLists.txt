@@ -8,8 +8,8 @@ add_library(rlx_core STATIC
   host/alloc.c host/background.c host/blocks.c host/collectives.c host/comm.c host/engine.c
   host/executor.c host/group.c host/health.c host/heap.c host/info.c host/init.c host/launcher.c
   host/memory.c host/operators.c host/request.c host/task.c host/traffic.c host/work.c)
-foreach(folder algos transport/control transport/net host/fold host/watch)
-  include(${folder}/Sources.cmake OPTIONAL)
+foreach(folder algos transport/control transport/net host/fold host/observe host/rma host/watch)
+  include(${folder}/Sources.cmake)
 endforeach()
 
 set(cuda_summary "none")
@@ -18,7 +18,8 @@ if(RLX_HAVE_CUDA)
     device/driver.c device/encoder.c device/launch.c device/pool.c device/runner.c
     transport/gateway.c transport/proxy.c
     transport/gpu_link.c transport/gpu_peers.c transport/gpu_region.c transport/pinned.c
-    host/gpu/checks.c host/gpu/devices.c host/gpu/probe.c host/gpu/run.c host/gpu/side.c)
+    host/gpu/checks.c host/gpu/devices.c host/gpu/probe.c host/gpu/rma.c
+    host/gpu/run.c host/gpu/side.c)
   target_include_directories(rlx_core SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
   rlx_embed_kernel(rlx_core rlx_kernel_image device/kernel/collective.cu)
   list(TRANSFORM RLX_KERNEL_ARCHS REPLACE "(.+)" "sm_\\1, " OUTPUT_VARIABLE archs)

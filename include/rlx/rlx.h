@@ -129,6 +129,7 @@ typedef struct {
     int deviceBuffBytes;     /**< RLX_DEVICE_BUFFSIZE: this rank's memory for GPU links. */
     int workBuffBytes;       /**< RLX_WORK_BUFFSIZE: pinned memory that describes large groups. */
     int netBuffBytes;        /**< RLX_NET_BUFFSIZE: memory for data between nodes. */
+    long long heapBytes;     /**< RLX_HEAP_SIZE: the most that a symmetric heap grows to. */
 } rlxConfig_t;
 
 #define RLX_CONFIG_INITIALIZER                                                                     \
@@ -136,7 +137,7 @@ typedef struct {
         sizeof(rlxConfig_t), NULL, NULL, NULL, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,         \
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
-            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT                       \
+            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT \
     }
 
 /* Version and errors */

@@ -1,4 +1,3 @@
 target_sources(rlx_core PRIVATE
   algos/builder.c algos/cost.c algos/cut.c algos/geometry.c algos/planner.c algos/registry.c
   algos/direct.c algos/halving.c algos/hierarchical.c algos/oneshot.c algos/ring.c algos/tree.c)
-include(host/observe/Sources.cmake)

@@ -14,7 +14,19 @@
 #include <strings.h>
 #include <unistd.h>
 
-typedef enum { FLAG, NUMBER, SIZE, SECONDS, LEVEL, DEVICE, NETWORK, WORD, TEXT, SECRET } value_kind;
+typedef enum {
+    FLAG,
+    NUMBER,
+    SIZE,
+    LARGE_SIZE,
+    SECONDS,
+    LEVEL,
+    DEVICE,
+    NETWORK,
+    WORD,
+    TEXT,
+    SECRET
+} value_kind;
 
 typedef struct {
     const char *name;
@@ -70,6 +82,10 @@ static const setting table[] = {
      .max = 1024 * MIB,
      .help = "Pinned memory that describes large groups to the GPU, about 90 bytes a call. A graph "
              "holds its share until it is destroyed."},
+    {"RLX_HEAP_SIZE", "1T", AT(heap_bytes), FIELD(heapBytes), .kind = LARGE_SIZE, .shared = true,
+     .min = 1, .max = MIB * MIB,
+     .help = "The most that a rank's symmetric heap grows to, on the host and on the GPU each. It "
+             "grows in multiples of 2 MiB."},
     {"RLX_NET", "auto", AT(net), FIELD(net), .kind = NETWORK, .shared = true,
      .help =
          "What carries data between nodes: auto is UCX if every rank can load it, or else TCP."},
@@ -100,6 +116,8 @@ static bool is_text(const setting *s)
     return s->kind == NETWORK || s->kind == WORD || s->kind == TEXT || s->kind == SECRET;
 }
 
+static bool is_size(const setting *s) { return s->kind == SIZE || s->kind == LARGE_SIZE; }
+
 static void describe_values(const setting *s, char *out, size_t room)
 {
     if (s->kind == NETWORK)
@@ -114,8 +132,9 @@ static void describe_values(const setting *s, char *out, size_t room)
         snprintf(out, room, "auto, none or a CUDA ordinal");
     else if (s->kind == SECONDS)
         snprintf(out, room, "never, or seconds from %g to %.0f", s->min, s->max);
-    else if (s->kind == SIZE)
-        snprintf(out, room, "a size such as 64K or 4MiB, from %.0f bytes to 1G", s->min);
+    else if (is_size(s))
+        snprintf(out, room, "a size such as 64K or 4MiB, from %.0f bytes to 1%c", s->min,
+                 s->kind == SIZE ? 'G' : 'T');
     else
         snprintf(out, room, "a whole number from %.0f to %.0f", s->min, s->max);
 }
@@ -178,8 +197,8 @@ static bool parse_number(const setting *s, const char *text, double *value)
     static const char *const flags[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
     static const char *const levels[] = {"none", "warn", "info", "trace", NULL};
     static const char *const devices[] = {"auto", "none", NULL};
-    static const char *const units[] = {"",   "b",   "b", "k",  "kb",  "kib", "m",
-                                        "mb", "mib", "g", "gb", "gib", NULL};
+    static const char *const units[] = {"",    "b", "b",  "k",   "kb", "kib", "m",   "mb",
+                                        "mib", "g", "gb", "gib", "t",  "tb",  "tib", NULL};
     const char *rest;
 
     if (s->kind == FLAG || s->kind == LEVEL) {
@@ -197,17 +216,24 @@ static bool parse_number(const setting *s, const char *text, double *value)
     }
     if (!parse_decimal(text, value, &rest))
         return false;
-    if (s->kind == SIZE) {
+    if (is_size(s)) {
         const int unit = find_word(rest, units);
         if (unit < 0)
             return false;
-        *value *= (double)(1 << 10 * (unit / 3));
+        *value *= (double)((uint64_t)1 << 10 * (unit / 3));
     } else if (*rest && !(s->kind == SECONDS && strcasecmp(rest, "s") == 0)) {
         return false;
     }
     if (*value < s->min || *value > s->max)
         return false;
-    return s->kind == SIZE || s->kind == SECONDS || *value == (int)*value;
+    return is_size(s) || s->kind == SECONDS || *value == (int)*value;
+}
+
+static double load_number(const setting *s, const void *at)
+{
+    if (s->kind == SECONDS)
+        return *(const double *)at;
+    return s->kind == LARGE_SIZE ? (double)*(const long long *)at : *(const int *)at;
 }
 
 static void store_number(const setting *s, rlx_settings *settings, double value)
@@ -215,6 +241,8 @@ static void store_number(const setting *s, rlx_settings *settings, double value)
     void *member = (char *)settings + s->offset;
     if (s->kind == SECONDS)
         *(double *)member = value;
+    else if (s->kind == LARGE_SIZE)
+        *(long long *)member = (long long)value;
     else
         *(int *)member = (int)value;
 }
@@ -292,7 +320,7 @@ static rlxResult_t configure(const setting *s, rlx_settings *settings, const voi
         const char *text = *(const char *const *)field;
         return parse(s, settings, text ? text : "", true);
     }
-    const double value = s->kind == SECONDS ? *(const double *)field : *(const int *)field;
+    const double value = load_number(s, field);
     if (value == RLX_CONFIG_UNDEF_INT)
         return rlxSuccess;
     if (s->kind == SECONDS && (value == RLX_WAIT_FOREVER || value == INFINITY)) {
@@ -322,7 +350,7 @@ static rlxResult_t adopt_network(rlx_settings *settings, const rlxNet_t *net)
 rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *config)
 {
     /* The struct only grows; this is where the first release's ends. */
-    const size_t least = offsetof(rlxConfig_t, netBuffBytes) + sizeof config->netBuffBytes;
+    const size_t least = offsetof(rlxConfig_t, heapBytes) + sizeof config->heapBytes;
     if (!config)
         return rlxSuccess;
     if (config->size < least || config->size > 4096)
@@ -346,10 +374,8 @@ void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *share
         const void *member = (const char *)settings + s->offset;
         if (s->shared && is_text(s))
             snprintf(shared->values[i++], sizeof *shared->values, "%.23s", (const char *)member);
-        else if (s->shared && s->kind == SECONDS)
-            snprintf(shared->values[i++], sizeof *shared->values, "%g", *(const double *)member);
         else if (s->shared)
-            snprintf(shared->values[i++], sizeof *shared->values, "%d", *(const int *)member);
+            snprintf(shared->values[i++], sizeof *shared->values, "%.15g", load_number(s, member));
     }
 }
 

@@ -18,6 +18,7 @@ typedef struct {
     int p2p_disable;
     int zero_copy;
     int host_bytes, device_bytes, work_bytes, net_bytes;
+    long long heap_bytes;
     int rank, nranks;          /* -1 if unset */
     double timeout, heartbeat; /* INFINITY for never */
     const rlxNet_t *network;   /* the caller's own, or NULL */
@@ -38,7 +39,7 @@ rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *co
 
 /* The settings that shape schedules and links, which all ranks must share. */
 typedef struct {
-    char values[8][24];
+    char values[12][24];
 } rlx_shared_settings;
 
 void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *shared);

@@ -29,6 +29,8 @@
     X(FuncGetAttribute, 2020)                                                                      \
     X(OccupancyMaxActiveBlocksPerMultiprocessor, 6050)                                             \
     X(LaunchKernel, 4000)                                                                          \
+    X(LaunchHostFunc, 10000)                                                                       \
+    X(MemcpyAsync, 4000)                                                                           \
     X(MemAlloc, 3020)                                                                              \
     X(MemFree, 3020)                                                                               \
     X(MemHostRegister, 6050)                                                                       \

@@ -67,7 +67,7 @@ static bool recall_capture(rlx_runner *runner, cuuint64_t number)
 
 /* A graph's first launch of a rank gets a node that waits, at each replay, for whatever launch came
  * before; each of its launches gets one that records for those after. */
-static rlxResult_t follow_last_launch(rlx_runner *runner, CUstream stream, rlx_capture capture)
+rlxResult_t rlx_launch_follow_last(rlx_runner *runner, CUstream stream, rlx_capture capture)
 {
     if (capture.graph && recall_capture(runner, capture.number))
         return RLX_CU(StreamWaitEvent, stream, runner->last_captured[0].event, 0);
@@ -75,7 +75,7 @@ static rlxResult_t follow_last_launch(rlx_runner *runner, CUstream stream, rlx_c
                   capture.graph ? CU_EVENT_WAIT_EXTERNAL : 0);
 }
 
-static rlxResult_t become_last_launch(rlx_runner *runner, CUstream stream, rlx_capture capture)
+rlxResult_t rlx_launch_become_last(rlx_runner *runner, CUstream stream, rlx_capture capture)
 {
     if (!capture.graph)
         return RLX_CU(EventRecord, runner->last_launch, stream);
@@ -103,15 +103,31 @@ rlxResult_t rlx_launch(rlx_runner *const *runners, size_t nrunners, const CUstre
     for (size_t i = 1; i < nstreams; i++)
         RLX_TRY(relay(lead->relay, streams[i], stream));
     for (size_t i = 0; i < nrunners; i++)
-        RLX_TRY(follow_last_launch(runners[i], stream, capture));
+        RLX_TRY(rlx_launch_follow_last(runners[i], stream, capture));
 
     RLX_TRACE("rank %d launches %u blocks for %zu ranks", lead->me.rank, blocks, nrunners);
     RLX_TRY(RLX_CU(LaunchKernel, lead->kernel, blocks, 1, 1, lead->threads, 1, 1, 0, stream,
                    parameters, NULL));
 
     for (size_t i = 0; i < nrunners; i++)
-        RLX_TRY(become_last_launch(runners[i], stream, capture));
+        RLX_TRY(rlx_launch_become_last(runners[i], stream, capture));
     for (size_t i = 1; i < nstreams; i++)
         RLX_TRY(relay(lead->relay, stream, streams[i]));
     return rlxSuccess;
+}
+
+rlxResult_t rlx_launch_signal(const rlx_runner *runner, rlx_signal_args args, CUstream stream)
+{
+    void *parameters[] = {&args};
+    args.stop = runner->me.stop;
+    args.stop_word = rlx_stop_word(runner->me.rank, 0);
+    args.fault = runner->me.faults;
+    return RLX_CU(LaunchKernel, runner->signal_kernel, 1, 1, 1, 1, 1, 1, 0, stream, parameters,
+                  NULL);
+}
+
+rlxResult_t rlx_launch_signal_now(const rlx_runner *runner, rlx_signal_args args)
+{
+    RLX_TRY(rlx_launch_signal(runner, args, runner->stream));
+    return RLX_CU(StreamSynchronize, runner->stream);
 }

@@ -20,4 +20,12 @@ rlxResult_t rlx_launch_find_capture(const CUstream *streams, size_t nstreams, rl
 rlxResult_t rlx_launch(rlx_runner *const *runners, size_t nrunners, const CUstream *streams,
                        size_t nstreams, rlx_capture capture);
 
+/* These bracket other work on a stream, to give it a place in the order of the rank's launches. */
+rlxResult_t rlx_launch_follow_last(rlx_runner *runner, CUstream stream, rlx_capture capture);
+rlxResult_t rlx_launch_become_last(rlx_runner *runner, CUstream stream, rlx_capture capture);
+
+/* They fill in what concerns stopping. The second runs it on the runner's own stream, and waits. */
+rlxResult_t rlx_launch_signal(const rlx_runner *runner, rlx_signal_args args, CUstream stream);
+rlxResult_t rlx_launch_signal_now(const rlx_runner *runner, rlx_signal_args args);
+
 #endif

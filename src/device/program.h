@@ -10,6 +10,7 @@
 #include "base/pulse.h"
 
 #define RLX_KERNEL_NAME "rlx_collective"
+#define RLX_SIGNAL_KERNEL_NAME "rlx_signal"
 #define RLX_MAX_THREADS 512
 
 /* A thread looks after each end of a step. */
@@ -71,5 +72,15 @@ typedef union {
     rlx_job jobs[128];
     uint64_t words[256];
 } rlx_kernel_args;
+
+/* The signal kernel takes these steps in order. An address of 0 leaves one out. */
+typedef struct {
+    uint64_t request_at,
+        request[5]; /* writes a request, and clears the word that it will wait for */
+    uint64_t store_at, store;
+    uint64_t wait_at, wait_for;
+    uint64_t patience_at; /* where it finds the wait's limit in nanoseconds */
+    uint64_t stop, stop_word, fault;
+} rlx_signal_args;
 
 #endif

@@ -9,6 +9,8 @@ static rlxResult_t load_kernel(rlx_runner *runner, CUdevice device)
     int per_multiprocessor = 0, multiprocessors = 0;
     RLX_TRY(RLX_CU(ModuleLoadData, &runner->module, rlx_kernel_image));
     RLX_TRY(RLX_CU(ModuleGetFunction, &runner->kernel, runner->module, RLX_KERNEL_NAME));
+    RLX_TRY(
+        RLX_CU(ModuleGetFunction, &runner->signal_kernel, runner->module, RLX_SIGNAL_KERNEL_NAME));
     RLX_TRY(RLX_CU(FuncGetAttribute, &runner->threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
                    runner->kernel));
     runner->threads = (int)rlx_min(runner->threads, RLX_MAX_THREADS);

@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     rlx_gpu_rank me;
     CUmodule module;
-    CUfunction kernel;
+    CUfunction kernel, signal_kernel;
     int threads;
     int resident_blocks; /* that the GPU holds at once */
     CUstream stream;     /* for setting up; it waits for none of the application's */

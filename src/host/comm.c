@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "host/observe/trace.h"
+#include "host/rma/station.h"
 
 #include <math.h>
 #include <rlx/info.h>
@@ -18,6 +19,9 @@ void rlx_comm_release(rlxComm_t comm)
      * The watch outlasts both sides, which may wait for what they sent to get away. */
     rlx_watch_tend(comm->watch, false);
     rlx_engine_close(&comm->engine);
+    if (comm->gpu && comm->engine.station)
+        rlx_gpu_drain(comm); /* its streams may need the station */
+    rlx_station_close(comm->engine.station);
     if (comm->gpu)
         rlx_gpu_close(comm);
     rlx_watch_close(comm->watch);

@@ -123,6 +123,14 @@ rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function);
 void rlx_comm_before_exchange(rlxComm_t comm);
 rlxResult_t rlx_comm_after_exchange(rlxComm_t comm, rlxResult_t result);
 
+static inline rlxResult_t rlx_comm_check_peer(rlxComm_t comm, const char *function, int peer)
+{
+    if (peer < 0 || peer >= comm->roster.nranks)
+        return RLX_REFUSE_AS(rlxErrorRank, "%s: peer %d is out of range for %d ranks", function,
+                             peer, comm->roster.nranks);
+    return rlxSuccess;
+}
+
 static inline rlxResult_t rlx_check_type(rlxDataType_t type, const char *function)
 {
     return (unsigned)type < rlxNumTypes

@@ -3,6 +3,7 @@
 #include "base/thread.h"
 #include "host/comm.h"
 #include "host/group.h"
+#include "host/rma/station.h"
 
 #include <math.h>
 
@@ -25,6 +26,8 @@ rlxResult_t rlx_comm_drain(rlxComm_t comm)
         nap(began);
     if (comm->gpu)
         RLX_TRY(rlx_health_fail(&comm->health, rlx_gpu_drain(comm)));
+    if (comm->engine.station)
+        RLX_TRY(rlx_station_flush(comm->engine.station));
     return rlx_health_check(&comm->health);
 }
 

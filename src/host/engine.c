@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "host/background.h"
+#include "host/rma/station.h"
 #include "host/work.h"
 
 #include <math.h>
@@ -133,12 +134,22 @@ static void fail_queued_tasks(rlx_engine *engine)
     set_busy(engine, 0);
 }
 
+RLX_INLINE rlxResult_t advance(rlx_engine *engine, rlx_task *task, bool *moved)
+{
+    rlx_station *station = task->flushes && !task->started ? atomic_load(&engine->station) : NULL;
+    const rlxResult_t flushed =
+        station ? rlx_station_try_flush(station, &task->flush_ticket) : rlxSuccess;
+    if (flushed != rlxSuccess)
+        return flushed == rlxInProgress ? rlxSuccess : flushed;
+    return rlx_executor_advance(&engine->executor, task, moved);
+}
+
 static rlxResult_t advance_queues(rlx_engine *engine, bool *moved)
 {
     for (size_t i = 0; i < count_busy(engine);) {
         rlx_queue *queue = engine->busy[i];
         while (queue->head) {
-            RLX_TRY(rlx_executor_advance(&engine->executor, queue->head, moved));
+            RLX_TRY(advance(engine, queue->head, moved));
             if (!rlx_task_is_done(queue->head))
                 break;
             finish_head(queue, rlxSuccess);
@@ -154,8 +165,11 @@ static rlxResult_t advance_queues(rlx_engine *engine, bool *moved)
     return rlxSuccess;
 }
 
+/* The station keeps the time of a task that waits for a flush. */
 static uint64_t wait_word(const rlx_task *task)
 {
+    if (!task->started)
+        return 0;
     if (rlx_is_p2p(task->kind))
         return rlx_wait_word(task->kind == RLX_SEND ? RLX_WAIT_SEND : RLX_WAIT_RECV, 0, task->root);
     return rlx_wait_word(RLX_WAIT_COLLECTIVE, task->number - RLX_FIRST_CALL, task->awaited);
@@ -258,7 +272,7 @@ static bool sprint(rlx_engine *engine, rlx_task *task)
 {
     for (unsigned idle = 0; rlx_health_check(engine->health) == rlxSuccess;) {
         bool moved = false;
-        rlxResult_t result = rlx_executor_advance(&engine->executor, task, &moved);
+        rlxResult_t result = advance(engine, task, &moved);
         if (result == rlxSuccess && rlx_task_is_done(task))
             return true;
         if (result == rlxSuccess)

@@ -31,6 +31,7 @@ typedef struct {
     atomic_size_t finishing;    /* those in their callbacks, which closing waits for */
     atomic_size_t nbusy;        /* written by the driver alone */
     rlx_background background;
+    _Atomic(struct rlx_station *) station; /* NULL until something needs one */
 
     /* The driver's. */
     rlx_executor executor;

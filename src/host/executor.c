@@ -27,7 +27,7 @@ rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node 
     x->zero_copy = settings->zero_copy;
     x->depth = geometry->depth;
     x->pulse = &rlx_node_own_seat(node)->pulses[rlxMemHost];
-    rlxResult_t result = rlx_host_links_open(&x->links, node, geometry);
+    rlxResult_t result = rlx_host_links_open(&x->links, node, geometry, false);
     if (node->roster->layout.nodes > 1)
         result = rlx_bootstrap_agree(b, "sharing memory", result);
     if (node->roster->layout.nodes > 1 && result == rlxSuccess)
@@ -73,6 +73,7 @@ void rlx_executor_begin(rlx_executor *x, rlx_task *task)
     task->awaited = x->rank;
     task->number = 0;
     task->started = false;
+    task->flush_ticket = 0;
 }
 
 /* When the task comes to the head of its queue. */

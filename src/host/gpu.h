@@ -4,6 +4,7 @@
 #define RLX_HOST_GPU_H
 
 #include "base/traffic.h"
+#include "host/heap.h"
 #include "host/task.h"
 
 typedef struct {
@@ -54,5 +55,32 @@ rlxResult_t rlx_gpu_grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint
 
 /* Queues those of the tasks that have a stream. */
 rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count);
+
+/* One-sided calls */
+
+typedef struct {
+    enum { RLX_GPU_PUT, RLX_GPU_GET, RLX_GPU_SIGNAL, RLX_GPU_WAIT, RLX_GPU_FLUSH } kind;
+    rlx_spot spot;
+    uint64_t own; /* this rank's buffer, or the signal's value */
+    uint64_t bytes;
+} rlx_gpu_transfer;
+
+/* Whether every rank's GPU has every other's memory mapped. Otherwise they need a station. */
+bool rlx_gpu_maps_all(rlxComm_t comm);
+
+/* The GPU's address for `spot`, or 0. */
+uint64_t rlx_gpu_map(rlxComm_t comm, rlx_spot spot);
+
+rlxResult_t rlx_gpu_access(rlxComm_t comm, const rlx_gpu_transfer *transfer, rlxStream_t stream);
+
+/* For the station's thread, without the station's lock: whether a stream is about to ask for a
+ * transfer, and carrying out one that it has asked for. */
+bool rlx_gpu_expects_relay(rlxComm_t comm);
+bool rlx_gpu_relay(rlxComm_t comm);
+
+/* For serving other ranks. They return when it is done. */
+rlxResult_t rlx_gpu_write(rlxComm_t comm, uint64_t to, const void *from, size_t bytes);
+rlxResult_t rlx_gpu_read(rlxComm_t comm, void *to, uint64_t from, size_t bytes);
+rlxResult_t rlx_gpu_signal(rlxComm_t comm, uint64_t at, uint64_t value);
 
 #endif

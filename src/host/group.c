@@ -62,9 +62,11 @@ rlxResult_t rlx_group_note(rlxResult_t result)
     return result;
 }
 
+static bool on_host(const rlx_task *task) { return task->stream == RLX_STREAM_HOST; }
+
 static bool is_to_self(const rlx_task *task)
 {
-    return rlx_is_p2p(task->kind) && task->root == task->comm->roster.rank;
+    return rlx_is_p2p(task->kind) && task->root == task->comm->roster.rank && !task->flushes;
 }
 
 static rlxResult_t refuse_unmatched(const rlx_task *task)
@@ -101,6 +103,18 @@ rlxResult_t rlx_group_submit(rlx_task *task)
     return result;
 }
 
+/* It is an empty send to the rank itself, so it holds up no collective. */
+rlxResult_t rlx_group_add_flush(rlxComm_t comm)
+{
+    const rlx_task *last =
+        open_group->tasks.count ? &open_group->tasks.at[open_group->tasks.count - 1] : NULL;
+    if (last && last->comm == comm && last->flushes && on_host(last))
+        return rlxSuccess;
+    rlx_task flush = {comm, RLX_STREAM_HOST, RLX_SEND, comm->roster.rank, .flushes = true};
+    flush.op.call = rlx_call_word(RLX_SEND, rlxUint8, RLX_OP_SUM, 0);
+    return rlx_group_note(hold(&flush));
+}
+
 rlxResult_t rlx_group_submit_init(rlx_init *init)
 {
     if (!open_group)
@@ -111,8 +125,6 @@ rlxResult_t rlx_group_submit_init(rlx_init *init)
     rlx_init_cancel(init, 1, result);
     return result;
 }
-
-static bool on_host(const rlx_task *task) { return task->stream == RLX_STREAM_HOST; }
 
 /* Sorts by communicator and side, then sends before receives, then posting order. */
 static int compare_own_messages(const void *left, const void *right)

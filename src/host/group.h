@@ -8,6 +8,9 @@
 rlxResult_t rlx_group_submit(rlx_task *task);
 rlxResult_t rlx_group_submit_init(rlx_init *init);
 
+/* Makes the open group end only when this rank's one-sided calls on the host are complete. */
+rlxResult_t rlx_group_add_flush(rlxComm_t comm);
+
 /* Passes on a call's result. A failure also spoils the open group. */
 rlxResult_t rlx_group_note(rlxResult_t result);
 

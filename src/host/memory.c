@@ -2,6 +2,7 @@
 
 #include "host/comm.h"
 #include "host/group.h"
+#include "host/rma/access.h"
 
 #include <unistd.h>
 
@@ -13,8 +14,9 @@ void rlx_memory_close(rlx_memory *memory)
         rlx_segment_release(memory->host_segments[i]);
         free(memory->host_distances[i]);
     }
-    free(memory->heaps[rlxMemHost].allocations.at);
-    free(memory->heaps[rlxMemDevice].allocations.at);
+    rlx_heap_close(&memory->heaps[rlxMemHost]);
+    rlx_heap_close(&memory->heaps[rlxMemDevice]);
+    rlx_local_close(&memory->local);
     while (memory->registrations) {
         rlx_registration *first = memory->registrations;
         memory->registrations = first->next;
@@ -65,36 +67,37 @@ static rlxResult_t grow_on_host(rlxComm_t comm, size_t index, uint64_t bytes, ui
 static rlxResult_t grow(rlxComm_t comm, rlxMemKind_t kind, size_t index, uint64_t bytes)
 {
     uint64_t base = 0;
-    if (index == RLX_MAX_SEGMENTS)
-        return RLX_FAIL(rlxSystemError,
-                        "rlxSymAlloc: the heap has grown %d times, which is the limit",
-                        RLX_MAX_SEGMENTS);
+    const bool maps_all =
+        kind == rlxMemHost ? comm->roster.layout.nodes == 1 : rlx_gpu_maps_all(comm);
+    if (!maps_all) {
+        RLX_TRY(rlx_station_open(comm));
+        RLX_TRY(
+            rlx_bootstrap_agree(&comm->bootstrap, "registering memory", rlx_local_register(comm)));
+    }
     RLX_TRY(kind == rlxMemHost ? grow_on_host(comm, index, bytes, &base)
                                : rlx_gpu_grow_heap(comm, index, bytes, &base));
     rlx_heap_add_segment(&comm->memory.heaps[kind], base, bytes);
+    if (kind == rlxMemHost && !maps_all)
+        return rlx_native_expose(atomic_load(&comm->engine.station), index, base, bytes);
     return rlxSuccess;
-}
-
-static rlxResult_t check_request(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm)
-{
-    if (!ptr)
-        return RLX_REFUSE("rlxSymAlloc: ptr is NULL");
-    if (kind != rlxMemHost && kind != rlxMemDevice)
-        return RLX_REFUSE("rlxSymAlloc: %d is neither rlxMemHost nor rlxMemDevice", (int)kind);
-    if (bytes > RLX_MAX_BYTES)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "rlxSymAlloc: %zu bytes is over the limit of 1 TiB", bytes);
-    if (kind == rlxMemDevice)
-        RLX_TRY(rlx_comm_check_gpu(comm, "rlxSymAlloc"));
-    return RLX_RESERVE(comm->memory.heaps[kind].allocations, 1)
-               ? rlxSuccess
-               : RLX_NO_MEMORY("the heap's records");
 }
 
 typedef struct {
     uint64_t bytes, kind;
     rlx_allocation place;
 } request;
+
+static rlxResult_t plan(void **ptr, request *r, uint64_t *growth, rlxComm_t comm)
+{
+    if (!ptr)
+        return RLX_REFUSE("rlxSymAlloc: ptr is NULL");
+    if (r->kind != rlxMemHost && r->kind != rlxMemDevice)
+        return RLX_REFUSE("rlxSymAlloc: %d is neither rlxMemHost nor rlxMemDevice", (int)r->kind);
+    if (r->kind == rlxMemDevice)
+        RLX_TRY(rlx_comm_check_gpu(comm, "rlxSymAlloc"));
+    return rlx_heap_plan(&comm->memory.heaps[r->kind], "rlxSymAlloc", r->bytes,
+                         comm->settings.heap_bytes, &r->place, growth);
+}
 
 static rlxResult_t compare_requests(const request *all, int nranks)
 {
@@ -116,12 +119,9 @@ static rlxResult_t compare_requests(const request *all, int nranks)
 
 static rlxResult_t allocate(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm)
 {
-    RLX_TRY(rlx_bootstrap_agree(&comm->bootstrap, "rlxSymAlloc",
-                                check_request(ptr, bytes, kind, comm)));
-
-    rlx_heap *heap = &comm->memory.heaps[kind];
     request mine = {.bytes = bytes, .kind = kind}, *all;
-    const uint64_t growth = rlx_heap_find(heap, rlx_max(bytes, 1), &mine.place);
+    uint64_t growth = 0;
+    RLX_TRY(rlx_bootstrap_agree(&comm->bootstrap, "rlxSymAlloc", plan(ptr, &mine, &growth, comm)));
     RLX_TRY(rlx_bootstrap_allgather(&comm->bootstrap, &mine, sizeof mine, &all));
     const rlxResult_t result = compare_requests(all, comm->roster.nranks);
     free(all);
@@ -129,7 +129,12 @@ static rlxResult_t allocate(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm
 
     if (growth)
         RLX_TRY(grow(comm, kind, mine.place.segment, growth));
-    *ptr = rlx_heap_take(heap, mine.place);
+    void *taken = rlx_heap_take(&comm->memory.heaps[kind], mine.place);
+    /* No rank names it to a station that does not know it yet. */
+    if (atomic_load(&comm->engine.station))
+        RLX_TRY(rlx_bootstrap_agree(&comm->bootstrap, "rlxSymAlloc", rlxSuccess));
+    if (ptr)
+        *ptr = taken;
     return rlxSuccess;
 }
 

@@ -2,7 +2,7 @@
 #ifndef RLX_HOST_MEMORY_H
 #define RLX_HOST_MEMORY_H
 
-#include "host/heap.h"
+#include "host/rma/local.h"
 #include "transport/segment.h"
 
 #include <pthread.h>
@@ -18,6 +18,8 @@ typedef struct {
     uint64_t *host_distances[RLX_MAX_SEGMENTS];
     pthread_mutex_t lock; /* for the registrations */
     rlx_registration *registrations;
+    rlx_local_heap local;
+    _Atomic uint64_t bytes_put, bytes_got;
 } rlx_memory;
 
 void rlx_memory_init(rlx_memory *memory);

@@ -55,5 +55,22 @@ rlxResult_t rlx_gpu_grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint
     return unsupported();
 }
 rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count) { return unsupported(); }
+bool rlx_gpu_maps_all(rlxComm_t comm) { return true; }
+uint64_t rlx_gpu_map(rlxComm_t comm, rlx_spot spot) { return 0; }
+rlxResult_t rlx_gpu_access(rlxComm_t comm, const rlx_gpu_transfer *transfer, rlxStream_t stream)
+{
+    return unsupported();
+}
+bool rlx_gpu_expects_relay(rlxComm_t comm) { return false; }
+bool rlx_gpu_relay(rlxComm_t comm) { return false; }
+rlxResult_t rlx_gpu_write(rlxComm_t comm, uint64_t to, const void *from, size_t bytes)
+{
+    return unsupported();
+}
+rlxResult_t rlx_gpu_read(rlxComm_t comm, void *to, uint64_t from, size_t bytes)
+{
+    return unsupported();
+}
+rlxResult_t rlx_gpu_signal(rlxComm_t comm, uint64_t at, uint64_t value) { return unsupported(); }
 
 /* NOLINTEND(misc-unused-parameters) */

@@ -3,6 +3,7 @@
 #include "host/comm.h"
 #include "host/group.h"
 #include "host/observe/trace.h"
+#include <rlx/rma.h>
 
 static const char *function_of(const rlx_request *r) { return rlx_calls[r->kind].function; }
 
@@ -87,6 +88,9 @@ RLX_INLINE rlxResult_t choose_side(const rlx_request *r, rlx_task *task)
         !r->stream && r->comm->binding.ordinal == RLX_DEVICE_NONE ? RLX_STREAM_HOST : r->stream;
     if (task->stream == RLX_STREAM_HOST)
         return rlxSuccess;
+    if (task->stream == RLX_STREAM_HOST_DEFERRED)
+        return RLX_REFUSE("%s: RLX_STREAM_HOST_DEFERRED is for one-sided calls; use a work handle",
+                          function_of(r));
     RLX_TRY(rlx_comm_check_gpu(r->comm, function_of(r)));
     return rlx_gpu_check_stream(r->comm, function_of(r), r->stream);
 }
@@ -113,6 +117,7 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
     task->comm = r->comm;
     task->kind = r->kind;
     task->root = r->root;
+    task->flushes = r->kind == RLX_BARRIER;
     op->send = (uint64_t)r->send.at;
     op->recv = (uint64_t)r->recv.at;
     op->call = rlx_call_word(r->kind, r->type, reduction, p2p ? 0 : r->root);

@@ -13,6 +13,7 @@ typedef struct rlx_task {
     rlx_block *blocks; /* owned; one for each rank where they vary, or else NULL */
     rlx_reach reach;
     bool in_place;
+    bool flushes; /* it starts only when this rank's one-sided calls are complete */
     rlx_operation op;
 
     const rlx_schedule *schedule; /* set, with op.cut, by rlx_task_plan() */
@@ -22,6 +23,7 @@ typedef struct rlx_task {
     unsigned unfinished_lanes; /* a bit for each */
     unsigned unsent;           /* slices that the network has still to take */
     bool started;
+    uint64_t flush_ticket;
     uint32_t number;
     int awaited; /* the rank that last held it up */
     struct rlxWork *work;

@@ -42,9 +42,11 @@ extern RLX_THREAD_LOCAL bool rlx_in_callback;
 
 static inline rlxResult_t rlx_check_not_in_callback(const char *function)
 {
-    return rlx_in_callback ? RLX_BLAME(rlxInvalidUsage, rlxErrorWork, RLX_NO_RANK,
-                                       "%s cannot be called from a work's callback", function)
-                           : rlxSuccess;
+    return rlx_in_callback
+               ? RLX_BLAME(rlxInvalidUsage, rlxErrorWork, RLX_NO_RANK,
+                           "%s cannot be called from a work's callback or a message's handler",
+                           function)
+               : rlxSuccess;
 }
 
 #endif

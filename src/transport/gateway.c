@@ -193,14 +193,10 @@ static bool deliver(rlx_gateway *g, rlx_net_link *link)
 
 static void poll_inboxes(rlx_gateway *g, bool *moved)
 {
-    for (rlx_net_link **place = &g->messenger.news; *place;) {
-        rlx_net_link *link = *place;
+    for (rlx_net_link *link = rlx_messenger_take_news(&g->messenger); link;) {
         *moved |= deliver(g, link);
-        link->in_news = link->arrivals || link->fetched < link->offered || link->peer->lost;
-        if (link->in_news)
-            place = &link->next_news;
-        else
-            *place = link->next_news;
+        link = rlx_messenger_pass_news(&g->messenger, link,
+                                       rlx_net_link_has_news(link) || link->peer->lost);
     }
 }
 

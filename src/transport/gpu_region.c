@@ -131,7 +131,8 @@ void rlx_gpu_region_close(rlx_gpu_region *region, const rlx_gpu_peers *peers)
 static bool all_have_left(rlx_board *board, int nranks, const bool *ignored)
 {
     for (int rank = 0; rank < nranks; rank++)
-        if (!(ignored && ignored[rank]) && !atomic_load(&board->seats[rank].left_gpus))
+        if (!(ignored && ignored[rank]) && !atomic_load(&board->seats[rank].left_gpus) &&
+            !rlx_seat_has_died(&board->seats[rank]))
             return false;
     return true;
 }

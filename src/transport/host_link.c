@@ -10,15 +10,16 @@ static size_t link_bytes(const rlx_host_links *links)
 
 /* `from` and `to` are seats. */
 static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node, int from, int to,
-                              int link_class)
+                              int link_class, bool for_service)
 {
     const int peer = from == node->seat ? to : from;
-    const size_t pair = (size_t)to * (node->nseats - 1) + from - (from > to);
+    const size_t pair = (size_t)to * node->nseats + from;
     char *base = links->segment->base + (pair * RLX_LINK_CLASSES + link_class) * link_bytes(links);
     return (rlx_host_link){
         .slots = base + RLX_LINE,
         .credit = (_Atomic uint64_t *)base,
-        .bell = &node->board->seats[peer].bell,
+        .bell =
+            for_service ? &node->board->seats[peer].service_bell : &node->board->seats[peer].bell,
         .next = rlx_first_slot(from, to),
         .returned = rlx_first_slot(from, to),
         .lends_from = node->same_process[peer] ? RLX_REGION_PRIVATE : RLX_REGION_HEAP,
@@ -27,26 +28,25 @@ static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node,
 }
 
 rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
-                                const rlx_geometry *geometry)
+                                const rlx_geometry *geometry, bool for_service)
 {
     const size_t n = node->nseats, count = (size_t)node->roster->nranks * RLX_LINK_CLASSES;
-    if (n == 1)
+    if (n == 1 && !for_service)
         return rlxSuccess;
 
     links->depth = geometry->depth;
     links->stride = rlx_round_up(sizeof(rlx_slot) + geometry->slot_bytes[RLX_LINK_MAIN], RLX_LINE);
     RLX_TRY(rlx_segment_share(node->bootstrap, "rlx-links",
-                              n * (n - 1) * RLX_LINK_CLASSES * link_bytes(links), &links->segment));
+                              n * n * RLX_LINK_CLASSES * link_bytes(links), &links->segment));
     links->in = calloc(2 * count, sizeof *links->in);
     if (!links->in)
         return RLX_NO_MEMORY("links");
     links->out = links->in + count;
     for (int seat = 0; seat < node->nseats; seat++) {
-        for (int link_class = 0; seat != node->seat && link_class < RLX_LINK_CLASSES;
-             link_class++) {
+        for (int link_class = 0; link_class < RLX_LINK_CLASSES; link_class++) {
             const size_t i = (size_t)node->ranks[seat] * RLX_LINK_CLASSES + link_class;
-            links->in[i] = make_end(links, node, seat, node->seat, link_class);
-            links->out[i] = make_end(links, node, node->seat, seat, link_class);
+            links->in[i] = make_end(links, node, seat, node->seat, link_class, for_service);
+            links->out[i] = make_end(links, node, node->seat, seat, link_class, for_service);
         }
     }
     return rlxSuccess;

@@ -48,10 +48,11 @@ typedef struct {
     _Atomic(const uint64_t *) distances[RLX_REGIONS];
 } rlx_host_links;
 
-/* Collective on the node. Links of all zeros may be closed, and so may those whose opening failed.
+/* Collective on the node. Links `for_service` ring the service bells, and exist even for a rank
+ * that is alone. Links of all zeros may be closed, and so may those whose opening failed.
  */
 rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
-                                const rlx_geometry *geometry);
+                                const rlx_geometry *geometry, bool for_service);
 void rlx_host_links_close(rlx_host_links *links);
 
 void rlx_host_links_add_traffic(const rlx_host_links *links, const rlx_node *node,

@@ -3,7 +3,6 @@
 #include "base/clock.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 #define LEAST_ALLOWANCE (2 * RLX_KIB)
@@ -66,7 +65,23 @@ static void make_news(rlx_messenger *m, rlx_net_link *link)
     m->news = link;
 }
 
-static void need(rlx_messenger *m, const rlx_net_peer *peer)
+rlx_net_link *rlx_messenger_take_news(rlx_messenger *m)
+{
+    rlx_net_link *first = m->news;
+    m->news = NULL;
+    return first;
+}
+
+rlx_net_link *rlx_messenger_pass_news(rlx_messenger *m, rlx_net_link *link, bool keep)
+{
+    rlx_net_link *next = link->next_news;
+    link->in_news = false;
+    if (keep)
+        make_news(m, link);
+    return next;
+}
+
+void rlx_messenger_need(rlx_messenger *m, const rlx_net_peer *peer)
 {
     if (peer->lost && !m->needed) {
         m->needed = peer;
@@ -180,12 +195,14 @@ static void on_done(void *user, void *token)
         parcel->held_up = false;
         return;
     }
-    if (carries_slice(&parcel->envelope)) {
+    if (carries_slice(&parcel->envelope) || parcel->envelope.kind > RLX_NET_KINDS) {
         m->unfinished--;
         link->peer->unfinished--;
-        link->finished++;
         if (parcel->unsent)
             --*parcel->unsent;
+    }
+    if (carries_slice(&parcel->envelope)) {
+        link->finished++;
         if (m->hooks.finished)
             m->hooks.finished(m->hooks.user, link);
     }
@@ -200,11 +217,11 @@ static void on_lost(void *user, int rank, int status, const char *reason)
         return;
     peer->lost = true;
     peer->status = status;
-    snprintf(peer->reason, sizeof peer->reason, "%s", reason ? reason : "no reason was given");
+    peer->reason = reason ? strdup(reason) : NULL;
     for (unsigned i = 0; i < m->links_per_peer; i++)
         make_news(m, &peer->links[i]);
     if (peer->unfinished)
-        need(m, peer);
+        rlx_messenger_need(m, peer);
 }
 
 rlxResult_t rlx_messenger_open(rlx_messenger *m, rlx_bootstrap *b, const rlx_roster *roster,
@@ -232,8 +249,11 @@ void rlx_messenger_shut(rlx_messenger *m) { rlx_network_shut(&m->network, 0); }
 void rlx_messenger_close(rlx_messenger *m)
 {
     rlx_network_shut(&m->network, m->patience);
-    for (int rank = 0; m->peers && rank < m->roster->nranks; rank++)
+    for (int rank = 0; m->peers && rank < m->roster->nranks; rank++) {
+        if (m->peers[rank])
+            free(m->peers[rank]->reason);
         free(m->peers[rank]);
+    }
     free(m->peers);
     rlx_depot_close(&m->depot);
 }
@@ -246,6 +266,13 @@ rlxResult_t rlx_messenger_register(rlx_messenger *m, void *data, size_t bytes, v
                                           &key_bytes);
 }
 
+static rlxResult_t connect_once(rlx_messenger *m, rlx_net_peer *peer)
+{
+    const bool connected = peer->connected;
+    peer->connected = true;
+    return connected ? rlxSuccess : rlx_network_connect(&m->network, peer->rank);
+}
+
 rlxResult_t rlx_messenger_flush(rlx_messenger *m)
 {
     while (m->ready.head) {
@@ -253,10 +280,7 @@ rlxResult_t rlx_messenger_flush(rlx_messenger *m)
         rlx_net_peer *peer = parcel->link->peer;
         if (peer->lost)
             continue;
-        if (!peer->connected) {
-            peer->connected = true;
-            RLX_TRY(rlx_network_connect(&m->network, peer->rank));
-        }
+        RLX_TRY(connect_once(m, peer));
         parcel->envelope.link = parcel->link->index;
         parcel->envelope.refunded = peer->reported = peer->freed;
         RLX_TRY(m->network.api->send(m->network.instance, peer->rank, &parcel->envelope,
@@ -265,19 +289,47 @@ rlxResult_t rlx_messenger_flush(rlx_messenger *m)
     return rlx_error_raise(&m->failure);
 }
 
+static void count_out(rlx_messenger *m, rlx_net_link *link, rlx_parcel *parcel)
+{
+    parcel->link = link;
+    if (parcel->unsent)
+        ++*parcel->unsent;
+    m->unfinished++;
+    link->peer->unfinished++;
+    rlx_messenger_need(m, link->peer);
+}
+
+rlxResult_t rlx_messenger_import_key(rlx_messenger *m, int peer, const void *key, size_t bytes,
+                                     void **imported)
+{
+    rlx_net_peer *found = find_peer(m, peer);
+    if (!found || found->lost)
+        return found ? rlxSuccess : rlxSystemError;
+    RLX_TRY(connect_once(m, found));
+    return m->network.api->importKey(m->network.instance, peer, key, bytes, imported);
+}
+
+rlxResult_t rlx_messenger_access(rlx_messenger *m, rlx_net_link *link, rlx_parcel *parcel,
+                                 void *imported, uint64_t at)
+{
+    const rlxNet_t *api = m->network.api;
+    count_out(m, link, parcel);
+    if (link->peer->lost)
+        return rlxSuccess;
+    if (parcel->envelope.kind == RLX_NET_FLUSH)
+        return api->flush(m->network.instance, link->peer->rank, parcel);
+    return (parcel->envelope.kind == RLX_NET_PUT ? api->put : api->get)(
+        m->network.instance, link->peer->rank, imported, at, &parcel->buffer);
+}
+
 rlxResult_t rlx_messenger_send(rlx_messenger *m, rlx_net_link *link, rlx_parcel *parcel)
 {
     rlx_net_peer *peer = link->peer;
     const uint64_t cost = price(parcel->buffer.bytes);
-    parcel->link = link;
+    count_out(m, link, parcel);
     parcel->envelope.number = link->next_out++;
-    if (parcel->unsent)
-        ++*parcel->unsent;
-    m->unfinished++;
-    peer->unfinished++;
     peer->traffic.slots_sent++;
     peer->traffic.bytes_sent += parcel->buffer.bytes;
-    need(m, peer);
 
     if (peer->spent + cost <= peer->refunded + m->allowance) {
         peer->spent += cost;
@@ -301,7 +353,7 @@ const rlx_parcel *rlx_messenger_peek(rlx_messenger *m, rlx_net_link *link)
     }
     if (first && first->envelope.number == link->next_in && !first->held_up)
         return first;
-    need(m, link->peer);
+    rlx_messenger_need(m, link->peer);
     return NULL;
 }
 
@@ -339,7 +391,8 @@ rlxResult_t rlx_messenger_progress(rlx_messenger *m, bool *moved)
         return RLX_BLAME_STATUS(rlxRemoteError, rlxErrorNetwork, lost->rank, rlxOriginNetwork,
                                 lost->status, "rank %d cannot reach rank %d (on %s) over %.32s: %s",
                                 m->roster->rank, lost->rank, rlx_roster_host(m->roster, lost->rank),
-                                m->network.api->name, lost->reason);
+                                m->network.api->name,
+                                lost->reason ? lost->reason : "no reason was given");
     return rlxSuccess;
 }
 

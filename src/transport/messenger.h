@@ -37,8 +37,8 @@ typedef struct rlx_net_peer {
     int rank;
     bool connected, lost;
     int status; /* why it is lost */
-    char reason[96];
-    unsigned unfinished;      /* slices to it */
+    char *reason;
+    unsigned unfinished;      /* slices to it, and accesses */
     uint64_t spent, refunded; /* of this rank's allowance */
     uint64_t freed, reported; /* of the peer's */
     rlx_traffic traffic;
@@ -66,8 +66,7 @@ typedef struct {
     size_t unfinished;      /* slices to all peers */
     bool moved;
 
-    /* Links that something has arrived or been offered on, or whose peer is lost. A driver may take
-     * them off; they come back with the next such event. */
+    /* Links that something has arrived or been offered on, or whose peer is lost. */
     rlx_net_link *news;
 
     rlx_error failure;          /* found where it could not be returned */
@@ -105,6 +104,25 @@ void rlx_messenger_consume(rlx_messenger *m, rlx_net_link *link);
 
 /* Sends what the two calls above owe to peers. */
 rlxResult_t rlx_messenger_flush(rlx_messenger *m);
+
+/* Says that something is due from a peer, so that progress fails if it is lost. */
+void rlx_messenger_need(rlx_messenger *m, const rlx_net_peer *peer);
+
+static inline bool rlx_net_link_has_news(const rlx_net_link *link)
+{
+    return link->arrivals || link->fetched < link->offered;
+}
+
+/* A driver goes through the news with these: the second returns the next link, and puts this one
+ * back if it is to be kept. */
+rlx_net_link *rlx_messenger_take_news(rlx_messenger *m);
+rlx_net_link *rlx_messenger_pass_news(rlx_messenger *m, rlx_net_link *link, bool keep);
+
+/* For a network with put and get. The parcel has its kind and `unsent`, and borrows its buffer. */
+rlxResult_t rlx_messenger_import_key(rlx_messenger *m, int peer, const void *key, size_t bytes,
+                                     void **imported);
+rlxResult_t rlx_messenger_access(rlx_messenger *m, rlx_net_link *link, rlx_parcel *parcel,
+                                 void *imported, uint64_t at);
 
 /* Sets `*moved` if anything happened. */
 rlxResult_t rlx_messenger_progress(rlx_messenger *m, bool *moved);

@@ -60,19 +60,19 @@ static rlxResult_t start(rlx_network *network, const void **address, uint64_t *a
     return rlxSuccess;
 }
 
-static rlxResult_t exchange_addresses(rlx_network *network, rlx_bootstrap *b, const void *address,
-                                      uint64_t bytes)
+rlxResult_t rlx_network_share(rlx_bootstrap *b, const void *mine, uint64_t bytes, char **all,
+                              size_t *stride)
 {
     char padded[RLX_NET_MAX_ADDRESS_BYTES] = {0};
     uint64_t *sizes;
     RLX_TRY(rlx_bootstrap_allgather(b, &bytes, sizeof bytes, &sizes));
+    *stride = 8;
     for (int rank = 0; rank < b->nranks; rank++)
-        network->address_bytes = rlx_max(network->address_bytes, rlx_round_up(sizes[rank], 8));
-    network->address_bytes = rlx_min(network->address_bytes, sizeof padded);
+        *stride = rlx_max(*stride, rlx_round_up(rlx_min(sizes[rank], sizeof padded), 8));
     free(sizes);
-    if (address)
-        memcpy(padded, address, bytes);
-    return rlx_bootstrap_allgather(b, padded, network->address_bytes, &network->addresses);
+    if (mine)
+        memcpy(padded, mine, bytes);
+    return rlx_bootstrap_allgather(b, padded, *stride, all);
 }
 
 rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings)
@@ -94,7 +94,7 @@ rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_s
     const void *address = NULL;
     uint64_t bytes = 0;
     RLX_TRY(rlx_bootstrap_agree(b, "opening the network", start(network, &address, &bytes)));
-    return exchange_addresses(network, b, address, bytes);
+    return rlx_network_share(b, address, bytes, &network->addresses, &network->address_bytes);
 }
 
 rlxResult_t rlx_network_connect(rlx_network *network, int peer)

@@ -17,6 +17,10 @@ typedef struct {
 /* Collective. The caller has set the callbacks in `setup`, and the rest is zeros. */
 rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings);
 
+/* Collective: gathers addresses or keys of up to RLX_NET_MAX_ADDRESS_BYTES, padded with zeros. */
+rlxResult_t rlx_network_share(rlx_bootstrap *b, const void *mine, uint64_t bytes, char **all,
+                              size_t *stride);
+
 rlxResult_t rlx_network_connect(rlx_network *network, int peer);
 
 /* Closes the instance, if it is open, giving what was sent `seconds` to get away. */

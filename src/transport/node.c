@@ -1,7 +1,22 @@
 #include "transport/node.h"
 
+#include <signal.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
+
+static uint64_t own_pid_space(void)
+{
+    struct stat space = {0};
+    stat("/proc/self/ns/pid", &space);
+    return space.st_ino;
+}
+
+bool rlx_seat_has_died(const rlx_seat *seat)
+{
+    return seat->pid_space && seat->pid_space == own_pid_space() && kill(seat->pid, 0) != 0 &&
+           errno == ESRCH;
+}
 
 static rlxResult_t find_housemates(rlx_node *node)
 {
@@ -34,6 +49,8 @@ rlxResult_t rlx_node_open(rlx_node *node, const rlx_roster *roster, rlx_bootstra
     RLX_TRY(rlx_segment_share(node->bootstrap, "rlx-board",
                               rlx_round_up(bytes, sysconf(_SC_PAGESIZE)), &node->segment));
     node->board = (rlx_board *)node->segment->base;
+    rlx_node_own_seat(node)->pid = getpid();
+    rlx_node_own_seat(node)->pid_space = own_pid_space();
     return rlxSuccess;
 }
 

@@ -11,8 +11,14 @@
 /* One rank's place on the board. */
 typedef struct {
     _Alignas(RLX_LINE) rlx_bell bell;
+    rlx_bell service_bell,
+        access_bell; /* of its station's thread, and of callers that wait there */
     _Alignas(RLX_LINE) atomic_bool driven;    /* a thread is running its host calls */
     _Alignas(RLX_LINE) atomic_bool left_gpus; /* it no longer touches other ranks' GPU memory */
+    atomic_bool left_service;                 /* its station has closed */
+    uint64_t pid_space; /* with `pid`, for telling whether its process has ended */
+    int pid;
+    _Atomic uint64_t patience_ns; /* the timeout, for its kernels that wait for a signal */
     rlx_error failure;
     rlx_fault faults[RLX_MAX_CHANNELS];
     _Alignas(RLX_LINE) rlx_pulse pulses[2]; /* by rlxMemKind_t */
@@ -45,6 +51,9 @@ typedef struct {
 rlxResult_t rlx_node_open(rlx_node *node, const rlx_roster *roster, rlx_bootstrap *b,
                           const rlx_settings *settings);
 void rlx_node_close(rlx_node *node);
+
+/* False if that cannot be told from here. */
+bool rlx_seat_has_died(const rlx_seat *seat);
 
 static inline rlx_seat *rlx_node_own_seat(const rlx_node *node)
 {

@@ -56,6 +56,7 @@ static bool find_room(rlx_depot *depot, rlx_parcel *parcel)
         buffer->data = data;
         buffer->region = NULL;
         parcel->storage = RLX_HELD_ON_HEAP;
+        parcel->heap_bytes = buffer->bytes;
         depot->heap_bytes += buffer->bytes;
     }
     return true;
@@ -89,7 +90,7 @@ void rlx_parcel_free(rlx_depot *depot, rlx_parcel *parcel)
     if (parcel->storage == RLX_HELD_IN_POOL)
         depot->free_slots.at[depot->free_slots.count++] = parcel->buffer.data;
     if (parcel->storage == RLX_HELD_ON_HEAP) {
-        depot->heap_bytes -= parcel->buffer.bytes;
+        depot->heap_bytes -= parcel->heap_bytes;
         free(parcel->buffer.data);
     }
     parcel->storage = RLX_HELD_ELSEWHERE;

@@ -13,7 +13,12 @@ typedef enum {
     RLX_NET_FETCH,   /* send the waiting slices before `number` */
     RLX_NET_FETCHED, /* one of those */
     RLX_NET_REFUND,  /* only `refunded` counts */
-    RLX_NET_KINDS
+    RLX_NET_KINDS,
+
+    /* No messages: the parcel stands for one of the network's own operations. */
+    RLX_NET_PUT,
+    RLX_NET_GET,
+    RLX_NET_FLUSH
 } rlx_net_kind;
 
 /* A message's header. */
@@ -34,6 +39,7 @@ typedef struct rlx_parcel {
     rlx_envelope envelope;
     rlxNetBuffer_t buffer;
     rlx_parcel_storage storage;
+    size_t heap_bytes; /* its owner may shorten the buffer */
     bool incoming;
     bool held_up;     /* incoming: it is incomplete; outgoing: it waits to be fetched */
     unsigned *unsent; /* its owner's count, which falls when `buffer` is no longer needed */

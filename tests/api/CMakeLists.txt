@@ -1,4 +1,4 @@
-set(sources collectives_test.cc errors_test.cc groups_test.cc memory_test.cc nodes_test.cc
+set(sources collectives_test.cc errors_test.cc groups_test.cc memory_test.cc messages_test.cc nodes_test.cc rma_test.cc
             values_test.cc
             work_test.cc)
 if(RLX_HAVE_CUDA)

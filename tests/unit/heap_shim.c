@@ -10,15 +10,14 @@ test_heap *test_heap_new(void) { return calloc(1, sizeof(test_heap)); }
 
 void test_heap_delete(test_heap *heap)
 {
-    free(heap->real.allocations.at);
+    rlx_heap_close(&heap->real);
     free(heap);
 }
 
 uint64_t test_heap_take(test_heap *heap, uint64_t bytes, uint64_t *added)
 {
     rlx_allocation place;
-    *added = rlx_heap_find(&heap->real, bytes, &place);
-    if (place.segment >= RLX_MAX_SEGMENTS || !RLX_RESERVE(heap->real.allocations, 1))
+    if (rlx_heap_plan(&heap->real, "test", bytes, UINT64_MAX / 2, &place, added) != rlxSuccess)
         abort();
     if (*added)
         rlx_heap_add_segment(&heap->real, (place.segment + 1) * TEST_HEAP_SPACING, *added);

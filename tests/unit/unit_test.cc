@@ -159,12 +159,13 @@ TEST_F(Settings, FromAConfigBeatTheEnvironment)
 
     config = {
         sizeof config, "Tree", "TCP", nullptr, RLX_WAIT_FOREVER, 0.5, RLX_DEVICE_NONE, 1, 2, 1, 0,
-        1000,          2000,   70000, 3000};
+        1000,          2000,   70000, 3000,    1LL << 35};
     ASSERT_EQ(rlx_settings_configure(&s, &config), rlxSuccess);
     EXPECT_STREQ(s.algo, "tree");
     EXPECT_STREQ(s.net, "tcp");
     EXPECT_GT(s.heartbeat, 1e300);
     EXPECT_EQ(s.net_bytes, 3000);
+    EXPECT_EQ(s.heap_bytes, 1LL << 35);
     EXPECT_EQ(s.timeout, 0.5);
     EXPECT_EQ((std::vector{s.device, s.reproducible, s.max_ctas, s.p2p_disable, s.zero_copy,
                            s.host_bytes, s.device_bytes, s.work_bytes}),

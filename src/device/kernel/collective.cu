@@ -1,4 +1,4 @@
-/* The one kernel: it interprets schedules.
+/* The kernel for collectives and messages: it interprets schedules.
  *
  * A block is one channel of one rank, and depends only on the same channel of its peers. (The one
  * exception is a gate: a collective that touches an earlier one's buffers in the same program waits
@@ -14,6 +14,7 @@
 #include "device/kernel/link.cuh"
 #include "device/kernel/move.cuh"
 #include "device/kernel/pulse.cuh"
+#include "device/kernel/signal.cuh"
 
 namespace rlx {
 
@@ -516,3 +517,4 @@ RLX_DEVICE void run_job(const rlx_kernel_args &args)
 } // namespace rlx
 
 RLX_KERNEL(rlx_collective, rlx_kernel_args, RLX_MAX_THREADS) { rlx::run_job(args); }
+RLX_KERNEL(rlx_signal, rlx_signal_args, 32) { rlx::run_signal(args); }

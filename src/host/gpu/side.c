@@ -32,7 +32,9 @@ static rlxResult_t prepare_runner(rlxComm_t comm)
         .depth = side->links.geometry.depth,
         .reproducible = comm->settings.reproducible,
     };
-    return rlx_runner_prepare(&side->runner, &me, &side->links.geometry);
+    RLX_TRY(rlx_runner_prepare(&side->runner, &me, &side->links.geometry));
+    /* A kernel's first launch may wait for running ones. */
+    return rlx_launch_signal_now(&side->runner, (rlx_signal_args){0});
 }
 
 static rlxResult_t clear_arena(rlxComm_t comm, size_t bytes)
@@ -184,7 +186,7 @@ rlxResult_t rlx_gpu_open(rlxComm_t comm)
 static void close_gateway(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
-    const bool drained = rlx_proxy_drain(&side->proxy, comm->settings.timeout);
+    const bool drained = rlx_proxy_drain(&side->proxy, comm->timeout);
     rlx_proxy_detach(&side->proxy);
     if (!drained || atomic_load(&comm->node.board->stop))
         rlx_messenger_shut(&side->gateway.messenger);
@@ -204,6 +206,7 @@ void rlx_gpu_close(rlxComm_t comm)
         rlx_gpu_region_close(&side->heap[i], &side->peers);
     rlx_gpu_links_close(&side->links, &side->peers);
     rlx_gpu_regions_leave(&comm->node);
+    rlx_pinned_close(&side->desk);
     rlx_pinned_close(&side->board);
     rlx_runner_close(&side->runner);
     if (entered)
@@ -222,11 +225,11 @@ static rlxResult_t wait_for_kernels(rlxComm_t comm)
 rlxResult_t rlx_gpu_drain(rlxComm_t comm)
 {
     RLX_TRY(wait_for_kernels(comm));
-    if (rlx_proxy_drain(&comm->gpu->proxy, comm->settings.timeout))
+    if (rlx_proxy_drain(&comm->gpu->proxy, comm->timeout))
         return rlxSuccess;
     return RLX_FAIL(rlxTimeout,
                     "rank %d waited %g s (RLX_TIMEOUT) for other nodes to take what its GPU sent",
-                    comm->roster.rank, comm->settings.timeout);
+                    comm->roster.rank, comm->timeout);
 }
 
 static void add_channel_traffic(rlxComm_t comm, const rlx_gpu_link *table, rlx_traffic *by_rank)
@@ -271,6 +274,7 @@ rlxResult_t rlx_gpu_read_traffic(rlxComm_t comm, rlx_traffic *by_rank)
 
 void rlx_gpu_tend(rlxComm_t comm)
 {
+    rlx_gpu_show_timeout(comm);
     if (comm->roster.layout.nodes > 1)
         rlx_proxy_tend(&comm->gpu->proxy);
 }
@@ -301,6 +305,8 @@ static rlxResult_t grow_heap(rlxComm_t comm, size_t index, uint64_t bytes, uint6
         result = rlx_gpu_region_map(region, comm->node.bootstrap, &side->peers);
     if (result == rlxSuccess)
         result = install_region(comm, index);
+    if (result == rlxSuccess)
+        result = rlx_gpu_open_desk(comm);
     result = rlx_bootstrap_agree(&comm->bootstrap, "growing the heap", result);
     if (result == rlxSuccess)
         *base = region->mapped[comm->node.seat];

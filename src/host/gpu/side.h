@@ -19,7 +19,17 @@ struct rlx_gpu_side {
     rlx_gateway gateway;
     rlx_proxy_client proxy;
     atomic_int *graph_holders;
+
+    /* Only for one-sided calls to GPUs that are not mapped. */
+    rlx_pinned desk;
+    atomic_int announced; /* requests that are on the desk, or about to be */
 };
+
+/* Opens the desk, if it is needed and not open yet. The rank's context is current. */
+rlxResult_t rlx_gpu_open_desk(rlxComm_t comm);
+
+/* Lets kernels that wait for a signal see the communicator's present timeout. */
+void rlx_gpu_show_timeout(rlxComm_t comm);
 
 /* Collective: runs the kernel once, to write to and read from each mapped arena, and marks the
  * peers for which that did not work as not mappable. Advertised peer access is sometimes broken. */

@@ -1,0 +1,177 @@
+/* One-sided communication: put, get, signals, atomics and messages. The target need not be in an
+ * rlx call, but must not have destroyed its communicator or freed the memory.
+ *
+ * `sym` is the caller's own pointer into memory from rlxSymAlloc(), and names the same place on
+ * `peer`, which may be the caller. A range must lie within one allocation.
+ *
+ * The stream says when a call is complete:
+ *
+ *   a CUDA stream             Device memory. When the stream has passed the call, the source may be
+ *                             reused and the data has landed. A communicator's stream calls run in
+ *                             the order in which they are made, whatever their streams.
+ *   RLX_STREAM_HOST           Host memory. On return the source may be reused, and what was got or
+ *                             fetched is there. What was put has landed after the next flush.
+ *   RLX_STREAM_HOST in a group  All of that holds when the group has ended or, with
+ *                             rlxGroupEndAsync(), when its work has finished, and puts have landed.
+ *   RLX_STREAM_HOST_DEFERRED  All of it holds after the next flush, and nothing before.
+ *
+ * A group does not hold back these calls: they start at once. Host calls that are not separated by
+ * a flush may take effect in any order. Data that has landed is seen by whoever learns of that
+ * afterwards, through a barrier, a signal or a message. Any threads may make host calls at once. */
+#ifndef RLX_RMA_H
+#define RLX_RMA_H
+
+#include <rlx/rlx.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** For this header's calls and those of <rlx/array.h>. */
+#define RLX_STREAM_HOST_DEFERRED ((rlxStream_t)0x20)
+
+/* Put and get */
+
+RLX_API rlxResult_t rlxPut(void *sym, const void *src, size_t bytes, int peer, rlxComm_t comm,
+                           rlxStream_t stream);
+RLX_API rlxResult_t rlxGet(void *dst, const void *sym, size_t bytes, int peer, rlxComm_t comm,
+                           rlxStream_t stream);
+
+/** rlxPut() to every rank, this one too. `src` may equal `sym`. */
+RLX_API rlxResult_t rlxPutAll(void *sym, const void *src, size_t bytes, rlxComm_t comm,
+                              rlxStream_t stream);
+
+/** rlxPut(), then set `peer`'s `signal`, a symmetric word in the same kind of memory, to `value`.
+ * Whoever sees the value sees this put's data. It needs no flush to get there. `bytes` may be 0. */
+RLX_API rlxResult_t rlxPutSignal(void *sym, const void *src, size_t bytes, uint64_t *signal,
+                                 uint64_t value, int peer, rlxComm_t comm, rlxStream_t stream);
+
+/** Wait, or make the stream wait, until this rank's `signal` is `value` or more. RLX_TIMEOUT
+ * applies. On the host it always blocks, so it is refused in a group and in the deferred form. */
+RLX_API rlxResult_t rlxWaitSignal(const uint64_t *signal, uint64_t value, rlxComm_t comm,
+                                  rlxStream_t stream);
+
+/** Complete this rank's earlier calls on the stream's side, host or device, active messages
+ * included. rlxBarrier() does that too. */
+RLX_API rlxResult_t rlxFlush(rlxComm_t comm, rlxStream_t stream);
+
+/** Where this rank, or its GPU, can load and store `peer`'s copy of `sym`; NULL if it cannot. */
+RLX_API rlxResult_t rlxSymPeerPointer(void **ptr, const void *sym, int peer, rlxComm_t comm);
+
+/** Host memory for this rank alone that is registered with the network, for sources and
+ * destinations. Any memory will do for those; this spares a fabric the work of registering it. It
+ * is aligned to 256 bytes, counts toward a limit of RLX_HEAP_SIZE, and goes with `comm`. */
+RLX_API rlxResult_t rlxLocalAlloc(void **ptr, size_t bytes, rlxComm_t comm);
+
+/** NULL is accepted. */
+RLX_API rlxResult_t rlxLocalFree(void *ptr, rlxComm_t comm);
+
+/** The bytes that this rank's calls have put and got; a captured call counts once. */
+RLX_API rlxResult_t rlxCommGetRmaBytes(rlxComm_t comm, uint64_t *put, uint64_t *got);
+
+/* Atomics, on host memory. `type` is a 32- or 64-bit integer, `sym` is aligned to it, and values
+ * are cut to its width. They are atomic against each other from all ranks, and against the
+ * processor's own atomic instructions. `old` is NULL, or gets the element's value before the
+ * operation. */
+
+typedef enum {
+    rlxAtomicAdd = 0,
+    rlxAtomicSwap = 1,
+    rlxAtomicAnd = 2,
+    rlxAtomicOr = 3,
+    rlxAtomicXor = 4,
+    rlxAtomicMin = 5,
+    rlxAtomicMax = 6,
+    rlxMaxAtomicOp = INT_MAX /**< Not an operation: it makes every int a legal value in C++. */
+} rlxAtomicOp_t;
+
+RLX_API rlxResult_t rlxAtomic(void *sym, uint64_t value, void *old, rlxDataType_t type,
+                              rlxAtomicOp_t op, int peer, rlxComm_t comm, rlxStream_t stream);
+
+/** Store `value` if the element equals `expected`. */
+RLX_API rlxResult_t rlxAtomicCompareSwap(void *sym, uint64_t expected, uint64_t value, void *old,
+                                         rlxDataType_t type, int peer, rlxComm_t comm,
+                                         rlxStream_t stream);
+
+/* Messages, on host memory. Groups do not concern them. Each kind arrives in the order in which one
+ * rank sent it to another. A send has copied its bytes when it returns; it waits while the way to
+ * its receiver is full. */
+
+/** A set of handlers and a space of tags, by its number in a communicator. */
+typedef int rlxMailbox_t;
+
+#define RLX_MAX_MAILBOXES 4096
+#define RLX_MAX_HANDLERS 65536
+#define RLX_MAX_ACTIVE_BYTES 16384
+
+#define RLX_ANY_RANK (-1)
+#define RLX_ANY_TAG (-1)
+#define RLX_ALL_RANKS (-2)
+
+/** An active message, during its handler's run. */
+typedef struct {
+    size_t size;
+    const void *data; /**< Aligned to 16 bytes. */
+    size_t bytes;
+    int sender;
+    void *user; /**< What this rank gave to rlxMailboxCreate(). */
+} rlxActiveMessage_t;
+
+/** It runs on one of rlx's threads, or inside a call of this header's, a barrier or a group's end.
+ * A rank's handlers on a communicator run one at a time. Of rlx it may call only rlxActiveReply()
+ * and the queries of <rlx/rlx.h>, and it must not wait for other ranks or threads. */
+typedef void (*rlxHandler_t)(const rlxActiveMessage_t *message);
+
+/** All ranks call this with as many handlers, outside any group, and it waits for them. A handler
+ * may run before it returns. `handlers` is copied, and may be NULL if there are none. */
+RLX_API rlxResult_t rlxMailboxCreate(rlxMailbox_t *mailbox, const rlxHandler_t *handlers,
+                                     int nhandlers, void *user, rlxComm_t comm);
+
+/** All ranks call this, outside any group. It waits until every active message has been handled,
+ * and drops tagged ones that nobody received. Destroying `comm` needs no such call. */
+RLX_API rlxResult_t rlxMailboxDestroy(rlxMailbox_t mailbox, rlxComm_t comm);
+
+/** Have `peer`, or RLX_ALL_RANKS with this one, run its handler number `handler` on a copy of at
+ * most RLX_MAX_ACTIVE_BYTES. Messages to one rank travel in batches: when a batch is full, at a
+ * flush, or after a few milliseconds. */
+RLX_API rlxResult_t rlxActiveSend(int handler, const void *data, size_t bytes, int peer,
+                                  rlxMailbox_t mailbox, rlxComm_t comm);
+
+/** Inside a handler, once: send an active message back. A reply cannot be replied to. */
+RLX_API rlxResult_t rlxActiveReply(const rlxActiveMessage_t *message, int handler, const void *data,
+                                   size_t bytes);
+
+/** Wait until the handlers of this rank's earlier active messages, and of their replies, have
+ * returned. It is rlxFlush() on the host, and blocks in a group too. */
+RLX_API rlxResult_t rlxActiveWaitAll(rlxComm_t comm);
+
+/** `tag` is 0 or more. A rank keeps up to 64 MiB that it has not received; beyond that, a send may
+ * wait for its receive. */
+RLX_API rlxResult_t rlxMessageSend(const void *data, size_t bytes, int peer, int tag,
+                                   rlxMailbox_t mailbox, rlxComm_t comm);
+
+typedef struct {
+    size_t size; /**< Set by the caller, to sizeof(rlxMessageInfo_t). */
+    size_t bytes;
+    int sender, tag;
+} rlxMessageInfo_t;
+
+/** Wait for the first message from `peer` or RLX_ANY_RANK with `tag` or RLX_ANY_TAG, and copy it
+ * out. `info` may be NULL.
+ *
+ * @retval rlxInvalidArgument If it is longer than `room`: `info` is filled in, nothing is written,
+ *                            and the message can still be received. */
+RLX_API rlxResult_t rlxMessageRecv(void *data, size_t room, int peer, int tag,
+                                   rlxMessageInfo_t *info, rlxMailbox_t mailbox, rlxComm_t comm);
+
+/** Describe the message that rlxMessageRecv() would take, without waiting for one or taking it.
+ * @return rlxInProgress if there is none yet. */
+RLX_API rlxResult_t rlxMessageProbe(int peer, int tag, rlxMessageInfo_t *info, rlxMailbox_t mailbox,
+                                    rlxComm_t comm);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,190 @@
+/* One-sided calls on a stream.
+ *
+ * To a GPU that this one has mapped, a put or a get is a copy and a signal is a kernel's store. Any
+ * other goes piece by piece through a pinned buffer: the stream wakes the station's thread with a
+ * host function, and a kernel hands it the request and waits until it has been carried out. */
+#include "host/gpu/side.h"
+
+#include "host/rma/access.h"
+
+#include <math.h>
+#include <string.h>
+
+#define PIECE_BYTES (4 * RLX_MIB)
+
+/* At the start of the pinned buffer. A rank's stream calls never overlap, so one is enough. */
+typedef struct {
+    rlx_gpu_transfer transfer;
+    _Alignas(RLX_LINE) _Atomic uint64_t posted;
+    _Alignas(RLX_LINE) _Atomic uint64_t done;
+    _Alignas(RLX_LINE) char piece[];
+} desk;
+
+_Static_assert(sizeof(rlx_gpu_transfer) <= sizeof((rlx_signal_args *)0)->request,
+               "a kernel carries the request");
+
+bool rlx_gpu_maps_all(rlxComm_t comm)
+{
+    return comm->roster.layout.nodes == 1 &&
+           comm->gpu->planner.topology.fabric == RLX_FABRIC_GPU_PEER;
+}
+
+uint64_t rlx_gpu_map(rlxComm_t comm, rlx_spot spot)
+{
+    if (rlx_roster_is_remote(&comm->roster, spot.rank))
+        return 0;
+    const CUdeviceptr base =
+        comm->gpu->heap[spot.segment].mapped[rlx_layout_local(&comm->roster.layout, spot.rank)];
+    return base ? base + spot.offset : 0;
+}
+
+rlxResult_t rlx_gpu_open_desk(rlxComm_t comm)
+{
+    rlx_pinned *memory = &comm->gpu->desk;
+    if (memory->device || rlx_gpu_maps_all(comm))
+        return rlxSuccess;
+    const rlxResult_t result = rlx_pinned_open_private(memory, sizeof(desk) + PIECE_BYTES);
+    if (result != rlxSuccess) {
+        rlx_pinned_close(memory);
+        *memory = (rlx_pinned){0};
+    }
+    return result;
+}
+
+/* On the origin's stream */
+
+static void CUDA_CB announce(void *arg)
+{
+    rlxComm_t comm = arg;
+    atomic_fetch_add(&comm->gpu->announced, 1);
+    rlx_bell_ring(&rlx_node_own_seat(&comm->node)->service_bell);
+}
+
+static rlxResult_t copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+    return to == from ? rlxSuccess : RLX_CU(MemcpyAsync, to, from, bytes, stream);
+}
+
+static rlxResult_t hand_over(rlxComm_t comm, const rlx_gpu_transfer *t, CUstream stream)
+{
+    const CUdeviceptr at = comm->gpu->desk.device;
+    rlx_signal_args args = {.request_at = at,
+                            .store_at = at + offsetof(desk, posted),
+                            .store = 1,
+                            .wait_at = at + offsetof(desk, done),
+                            .wait_for = 1};
+    memcpy(args.request, t, sizeof *t);
+    RLX_TRY(RLX_CU(LaunchHostFunc, stream, announce, comm));
+    return rlx_launch_signal(&comm->gpu->runner, args, stream);
+}
+
+static rlxResult_t relay_in_pieces(rlxComm_t comm, rlx_gpu_transfer t, CUstream stream)
+{
+    const CUdeviceptr piece = comm->gpu->desk.device + offsetof(desk, piece);
+    for (uint64_t left = t.bytes; left;
+         left -= t.bytes, t.own += t.bytes, t.spot.offset += t.bytes) {
+        t.bytes = rlx_min(left, PIECE_BYTES);
+        if (t.kind == RLX_GPU_PUT)
+            RLX_TRY(copy(piece, t.own, t.bytes, stream));
+        RLX_TRY(hand_over(comm, &t, stream));
+        if (t.kind == RLX_GPU_GET)
+            RLX_TRY(copy(t.own, piece, t.bytes, stream));
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t queue_transfer(rlxComm_t comm, const rlx_gpu_transfer *t, CUstream stream)
+{
+    rlx_runner *runner = &comm->gpu->runner;
+    if (t->kind == RLX_GPU_FLUSH)
+        return rlxSuccess; /* following the last call is all that it takes */
+
+    const CUdeviceptr mapped = rlx_gpu_map(comm, t->spot);
+    if (t->kind == RLX_GPU_WAIT) {
+        const uint64_t patience =
+            runner->me.faults - offsetof(rlx_seat, faults) + offsetof(rlx_seat, patience_ns);
+        rlx_gpu_show_timeout(comm);
+        return rlx_launch_signal(
+            runner,
+            (rlx_signal_args){.wait_at = mapped, .wait_for = t->own, .patience_at = patience},
+            stream);
+    }
+    if (t->kind == RLX_GPU_SIGNAL)
+        return mapped ? rlx_launch_signal(
+                            runner, (rlx_signal_args){.store_at = mapped, .store = t->own}, stream)
+                      : hand_over(comm, t, stream);
+    if (!mapped)
+        return relay_in_pieces(comm, *t, stream);
+    return t->kind == RLX_GPU_PUT ? copy(mapped, t->own, t->bytes, stream)
+                                  : copy(t->own, mapped, t->bytes, stream);
+}
+
+static rlxResult_t queue_in_order(rlxComm_t comm, const rlx_gpu_transfer *t, CUstream stream)
+{
+    rlx_capture capture;
+    RLX_TRY(rlx_launch_find_capture(&stream, 1, &capture));
+    RLX_TRY(rlx_launch_follow_last(&comm->gpu->runner, stream, capture));
+    RLX_TRY(queue_transfer(comm, t, stream));
+    return rlx_launch_become_last(&comm->gpu->runner, stream, capture);
+}
+
+rlxResult_t rlx_gpu_access(rlxComm_t comm, const rlx_gpu_transfer *transfer, rlxStream_t stream)
+{
+    rlxResult_t result = rlx_driver_enter(comm->binding.context);
+    if (result == rlxSuccess)
+        result = rlx_driver_leave(queue_in_order(comm, transfer, stream));
+    return result == rlxInvalidUsage ? result : rlx_health_fail(&comm->health, result);
+}
+
+void rlx_gpu_show_timeout(rlxComm_t comm)
+{
+    atomic_store(&rlx_node_own_seat(&comm->node)->patience_ns,
+                 (uint64_t)(1e9 * fmin(comm->timeout, 9e9)));
+}
+
+/* On the origin's station */
+
+bool rlx_gpu_expects_relay(rlxComm_t comm) { return atomic_load(&comm->gpu->announced) > 0; }
+
+static rlxResult_t carry_out(rlx_station *s, const rlx_gpu_transfer *t, char *piece)
+{
+    if (t->kind == RLX_GPU_GET)
+        return rlx_access_get(s, t->spot, piece, t->bytes, true);
+    RLX_TRY(t->kind == RLX_GPU_PUT ? rlx_access_put(s, t->spot, piece, t->bytes, true)
+                                   : rlx_access_put_signal(s, t->spot, NULL, 0, t->spot, t->own));
+    return rlx_station_flush(s);
+}
+
+/* After a failure the kernel sees the stop word instead. */
+bool rlx_gpu_relay(rlxComm_t comm)
+{
+    desk *d = rlx_gpu_expects_relay(comm) ? comm->gpu->desk.host : NULL;
+    if (!d || !atomic_load_explicit(&d->posted, memory_order_acquire))
+        return false;
+    atomic_store(&d->posted, 0);
+    atomic_fetch_sub(&comm->gpu->announced, 1);
+    if (carry_out(atomic_load(&comm->engine.station), &d->transfer, d->piece) == rlxSuccess)
+        atomic_store_explicit(&d->done, 1, memory_order_release);
+    return true;
+}
+
+/* On the target's station. These wait for no stream of the application's. */
+
+rlxResult_t rlx_gpu_write(rlxComm_t comm, uint64_t to, const void *from, size_t bytes)
+{
+    RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
+    return rlx_driver_end_setup(rlx_runner_write(&comm->gpu->runner, to, from, bytes));
+}
+
+rlxResult_t rlx_gpu_read(rlxComm_t comm, void *to, uint64_t from, size_t bytes)
+{
+    RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
+    return rlx_driver_end_setup(rlx_runner_read(&comm->gpu->runner, to, from, bytes));
+}
+
+rlxResult_t rlx_gpu_signal(rlxComm_t comm, uint64_t at, uint64_t value)
+{
+    RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
+    return rlx_driver_end_setup(rlx_launch_signal_now(
+        &comm->gpu->runner, (rlx_signal_args){.store_at = at, .store = value}));
+}

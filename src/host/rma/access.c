@@ -1,0 +1,239 @@
+#include "host/rma/access.h"
+
+#include "host/comm.h"
+
+#include <string.h>
+
+/* Deferred transfers that the network may have with one peer before a caller waits for them. */
+#define MOST_UNFINISHED 256
+
+/* Up to here, a put and its signal go as records, which saves the round trip of a flush. */
+#define MOST_SIGNALLED_AS_RECORDS (256 * RLX_KIB)
+
+static rlx_record address(rlx_record_kind kind, rlx_spot spot, size_t bytes)
+{
+    return (rlx_record){kind, spot.memory, spot.segment, .bytes = bytes, .word = spot.offset};
+}
+
+static rlxResult_t write_request(rlx_station *s, rlx_record_kind kind, rlx_spot spot,
+                                 const void *payload, size_t bytes)
+{
+    void *room;
+    RLX_TRY(rlx_station_reserve(s, spot.rank, RLX_REQUESTS, bytes, &room));
+    memcpy(room, payload, bytes);
+    rlx_station_request(s, spot.rank, address(kind, spot, bytes));
+    return rlxSuccess;
+}
+
+/* Call just after writing the request, as replies come in the same order. */
+static rlxResult_t expect_reply(rlx_station *s, int peer, rlx_fetch fetch)
+{
+    if (!RLX_PUSH(s->contacts[peer].fetches, fetch))
+        return RLX_NO_MEMORY("a one-sided call");
+    if (fetch.left)
+        ++*fetch.left;
+    return rlxSuccess;
+}
+
+static rlxResult_t put_as_records(rlx_station *s, rlx_spot to, const char *from, size_t bytes)
+{
+    for (size_t piece; bytes; from += piece, to.offset += piece, bytes -= piece) {
+        piece = rlx_min(bytes, RLX_RECORD_ROOM);
+        RLX_TRY(write_request(s, RLX_RECORD_PUT, to, from, piece));
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t get_as_records(rlx_station *s, rlx_spot from, char *to, size_t bytes,
+                                  bool blocking)
+{
+    unsigned left = 0;
+    for (uint64_t piece; bytes; to += piece, from.offset += piece, bytes -= piece) {
+        piece = rlx_min(bytes, RLX_RECORD_ROOM);
+        RLX_TRY(write_request(s, RLX_RECORD_GET, from, &piece, sizeof piece));
+        RLX_TRY(expect_reply(s, from.rank, (rlx_fetch){to, piece, blocking ? &left : NULL}));
+    }
+    return rlx_station_wait_for_zero(s, &left, from.rank, "a get");
+}
+
+static bool has_few_unfinished(void *contact)
+{
+    const rlx_contact *c = contact;
+    return c->unfinished[0] + c->unfinished[1] < MOST_UNFINISHED;
+}
+
+static rlxResult_t move_natively(rlx_station *s, rlx_net_kind kind, rlx_spot spot, void *local,
+                                 size_t bytes, bool blocking)
+{
+    const char *what = kind == RLX_NET_PUT ? "the end of a put" : "a get";
+    rlx_contact *c = &s->contacts[spot.rank];
+    unsigned left = 0;
+    RLX_TRY(rlx_station_wait(s, has_few_unfinished, c, spot.rank, what));
+    RLX_TRY(
+        rlx_native_move(s, kind, spot, local, bytes, blocking ? &left : &c->unfinished[c->turn]));
+    if (kind == RLX_NET_PUT || !blocking)
+        rlx_station_touch(s, spot.rank)->put_natively |= kind == RLX_NET_PUT;
+    return rlx_station_wait_for_zero(s, &left, spot.rank, what);
+}
+
+rlxResult_t rlx_access_put(rlx_station *s, rlx_spot to, const void *from, size_t bytes,
+                           bool blocking)
+{
+    RLX_TRY(rlx_station_enter(s));
+    return rlx_station_leave(s,
+                             rlx_native_reaches(s, to)
+                                 ? move_natively(s, RLX_NET_PUT, to, (void *)from, bytes, blocking)
+                                 : put_as_records(s, to, from, bytes));
+}
+
+rlxResult_t rlx_access_get(rlx_station *s, rlx_spot from, void *to, size_t bytes, bool blocking)
+{
+    RLX_TRY(rlx_station_enter(s));
+    return rlx_station_leave(s, rlx_native_reaches(s, from)
+                                    ? move_natively(s, RLX_NET_GET, from, to, bytes, blocking)
+                                    : get_as_records(s, from, to, bytes, blocking));
+}
+
+/* Nothing orders the network's put with what follows it, except a flush. */
+static rlxResult_t put_signal(rlx_station *s, rlx_spot to, const void *from, size_t bytes,
+                              rlx_spot signal, uint64_t value)
+{
+    unsigned left = 0;
+    if (bytes > MOST_SIGNALLED_AS_RECORDS && rlx_native_reaches(s, to)) {
+        RLX_TRY(rlx_native_move(s, RLX_NET_PUT, to, (void *)from, bytes, &left));
+        RLX_TRY(rlx_native_flush(s, to.rank, &left));
+        RLX_TRY(rlx_station_wait_for_zero(s, &left, to.rank, "the end of a put"));
+    } else {
+        RLX_TRY(put_as_records(s, to, from, bytes));
+    }
+    RLX_TRY(write_request(s, RLX_RECORD_SIGNAL, signal, &value, sizeof value));
+    rlx_courier_seal(&s->courier);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_access_put_signal(rlx_station *s, rlx_spot to, const void *from, size_t bytes,
+                                  rlx_spot signal, uint64_t value)
+{
+    RLX_TRY(rlx_station_enter(s));
+    return rlx_station_leave(s, put_signal(s, to, from, bytes, signal, value));
+}
+
+/* Never the network's own atomics: those are not atomic against the target's processor. */
+static rlxResult_t send_atomic(rlx_station *s, rlx_spot at, const rlx_atomic *atomic, void *old,
+                               bool blocking)
+{
+    unsigned left = 0;
+    RLX_TRY(write_request(s, RLX_RECORD_ATOMIC, at, atomic, sizeof *atomic));
+    if (old)
+        RLX_TRY(expect_reply(s, at.rank, (rlx_fetch){old, atomic->bytes, blocking ? &left : NULL}));
+    return rlx_station_wait_for_zero(s, &left, at.rank, "an atomic's result");
+}
+
+rlxResult_t rlx_access_atomic(rlx_station *s, rlx_spot at, const rlx_atomic *atomic, void *old,
+                              bool blocking)
+{
+    RLX_TRY(rlx_station_enter(s));
+    return rlx_station_leave(s, send_atomic(s, at, atomic, old, blocking));
+}
+
+/* At the target */
+
+static rlxResult_t find_range(rlx_station *s, int peer, rlx_record record, uint64_t bytes,
+                              uint64_t alignment, uint64_t *at)
+{
+    if (record.memory > rlxMemDevice || record.word % alignment ||
+        !rlx_heap_resolve(&s->comm->memory.heaps[record.memory], record.segment, record.word, bytes,
+                          at))
+        return rlx_station_reject(s, peer,
+                                  "a one-sided call on memory that it has freed, or never had,");
+    return rlxSuccess;
+}
+
+static rlxResult_t serve_put(rlx_station *s, int peer, rlx_record record, const void *payload)
+{
+    uint64_t at = 0;
+    RLX_TRY(find_range(s, peer, record, record.bytes, 1, &at));
+    if (record.memory == rlxMemDevice)
+        return rlx_gpu_write(s->comm, at, payload, record.bytes);
+    memcpy((void *)at, payload, record.bytes);
+    return rlxSuccess;
+}
+
+static rlxResult_t serve_signal(rlx_station *s, int peer, rlx_record record, uint64_t value)
+{
+    uint64_t at = 0;
+    RLX_TRY(find_range(s, peer, record, sizeof value, sizeof value, &at));
+    if (record.memory == rlxMemDevice)
+        return rlx_gpu_signal(s->comm, at, value);
+    atomic_store_explicit((_Atomic uint64_t *)at, value, memory_order_release);
+    return rlxSuccess;
+}
+
+static rlxResult_t serve_get(rlx_station *s, int peer, rlx_record record, uint64_t bytes)
+{
+    uint64_t at = 0;
+    if (bytes > RLX_RECORD_ROOM)
+        return rlx_station_reject(s, peer, "a damaged get");
+    void *reply = rlx_courier_reserve(&s->courier, peer, RLX_REPLIES, bytes);
+    if (!reply)
+        return rlxInProgress;
+    RLX_TRY(find_range(s, peer, record, bytes, 1, &at));
+    if (record.memory == rlxMemDevice)
+        RLX_TRY(rlx_gpu_read(s->comm, reply, at, bytes));
+    else
+        memcpy(reply, (const void *)at, bytes);
+    rlx_courier_commit(&s->courier, peer, RLX_REPLIES,
+                       (rlx_record){RLX_RECORD_GOT, .bytes = bytes});
+    return rlxSuccess;
+}
+
+static rlxResult_t serve_atomic(rlx_station *s, int peer, rlx_record record, const void *payload)
+{
+    rlx_atomic atomic;
+    uint64_t at = 0;
+    memcpy(&atomic, payload, sizeof atomic);
+    if (record.memory != rlxMemHost || !rlx_atomic_is_sound(&atomic))
+        return rlx_station_reject(s, peer, "a damaged atomic");
+    void *reply =
+        atomic.fetches ? rlx_courier_reserve(&s->courier, peer, RLX_REPLIES, atomic.bytes) : NULL;
+    if (atomic.fetches && !reply)
+        return rlxInProgress;
+    RLX_TRY(find_range(s, peer, record, atomic.bytes, atomic.bytes, &at));
+    rlx_atomic_apply(&atomic, (void *)at, reply);
+    if (reply)
+        rlx_courier_commit(&s->courier, peer, RLX_REPLIES,
+                           (rlx_record){RLX_RECORD_GOT, .bytes = atomic.bytes});
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_access_serve(rlx_station *s, int peer, rlx_record record, const void *payload)
+{
+    uint64_t word;
+    if (record.kind == RLX_RECORD_PUT)
+        return serve_put(s, peer, record, payload);
+    if (record.kind == RLX_RECORD_ATOMIC && record.bytes == sizeof(rlx_atomic))
+        return serve_atomic(s, peer, record, payload);
+    if (record.bytes != sizeof word ||
+        (record.kind != RLX_RECORD_GET && record.kind != RLX_RECORD_SIGNAL))
+        return rlx_station_reject(s, peer, "a damaged request");
+    memcpy(&word, payload, sizeof word);
+    return (record.kind == RLX_RECORD_GET ? serve_get : serve_signal)(s, peer, record, word);
+}
+
+rlxResult_t rlx_access_collect(rlx_station *s, int peer, rlx_record record, const void *payload)
+{
+    rlx_contact *c = &s->contacts[peer];
+    if (record.kind != RLX_RECORD_GOT || c->fetched == c->fetches.count ||
+        record.bytes != c->fetches.at[c->fetched].bytes)
+        return rlx_station_reject(s, peer, "a reply that it had not asked for");
+    const rlx_fetch *fetch = &c->fetches.at[c->fetched++];
+    memcpy(fetch->to, payload, record.bytes);
+    if (fetch->left)
+        --*fetch->left;
+    if (2 * c->fetched >= c->fetches.count) {
+        c->fetches.count -= c->fetched;
+        memmove(c->fetches.at, c->fetches.at + c->fetched, c->fetches.count * sizeof *fetch);
+        c->fetched = 0;
+    }
+    return rlxSuccess;
+}

@@ -1,0 +1,108 @@
+/* Active messages. */
+#include "host/comm.h"
+#include "host/rma/mailbox.h"
+
+#include <string.h>
+
+/* A handler's run. */
+typedef struct {
+    rlxActiveMessage_t message;
+    rlx_station *station;
+    const rlx_mailbox *box;
+    void *reply; /* the room for it; NULL once it is used, and in a reply's own handler */
+} delivery;
+
+static RLX_THREAD_LOCAL delivery *current;
+
+static rlxResult_t check_message(const char *function, const rlx_mailbox *box, int handler,
+                                 const void *data, size_t bytes)
+{
+    if (handler < 0 || handler >= box->nhandlers)
+        return RLX_REFUSE("%s: handler %d is unknown: the mailbox has %d", function, handler,
+                          box->nhandlers);
+    if (bytes > RLX_MAX_ACTIVE_BYTES)
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "%s: %zu bytes is over the limit of %d for an active message",
+                             function, bytes, RLX_MAX_ACTIVE_BYTES);
+    return bytes && !data ? RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: data is NULL", function)
+                          : rlxSuccess;
+}
+
+static rlx_record fill(void *room, rlxMailbox_t mailbox, int handler, const void *data,
+                       size_t bytes)
+{
+    if (bytes)
+        memcpy(room, data, bytes);
+    return (rlx_record){RLX_RECORD_ACTIVE, .bytes = bytes,
+                        .word = rlx_message_word(mailbox, handler)};
+}
+
+static rlxResult_t send_active(rlx_station *s, int handler, const void *data, size_t bytes,
+                               int peer, rlxMailbox_t mailbox)
+{
+    const rlx_roster *roster = &s->comm->roster;
+    RLX_TRY(check_message("rlxActiveSend", rlx_mailbox_find(s, mailbox), handler, data, bytes));
+    for (int i = 0; i < (peer == RLX_ALL_RANKS ? roster->nranks : 1); i++) {
+        const int to = peer == RLX_ALL_RANKS ? (roster->rank + 1 + i) % roster->nranks : peer;
+        void *room;
+        RLX_TRY(rlx_station_reserve(s, to, RLX_REQUESTS, bytes, &room));
+        rlx_station_request(s, to, fill(room, mailbox, handler, data, bytes));
+    }
+    return rlxSuccess;
+}
+
+rlxResult_t rlxActiveSend(int handler, const void *data, size_t bytes, int peer,
+                          rlxMailbox_t mailbox, rlxComm_t comm)
+{
+    rlx_station *s;
+    RLX_ENTER(comm);
+    RLX_TRY(rlx_mailbox_enter(comm, __func__, mailbox, peer, RLX_ALL_RANKS, &s));
+    return rlx_mailbox_leave(s, send_active(s, handler, data, bytes, peer, mailbox));
+}
+
+rlxResult_t rlxActiveReply(const rlxActiveMessage_t *message, int handler, const void *data,
+                           size_t bytes)
+{
+    delivery *d = current;
+    if (!d || message != &d->message)
+        return RLX_FAIL(
+            rlxInvalidUsage,
+            "rlxActiveReply: only a handler can reply, to the message that it was given");
+    if (!d->reply)
+        return RLX_FAIL(rlxInvalidUsage,
+                        "rlxActiveReply: a message takes one reply, and a reply takes none");
+    RLX_TRY(check_message(__func__, d->box, handler, data, bytes));
+    rlx_courier_commit(&d->station->courier, message->sender, RLX_REPLIES,
+                       fill(d->reply, d->box->number, handler, data, bytes));
+    d->reply = NULL;
+    return rlxSuccess;
+}
+
+rlxResult_t rlxActiveWaitAll(rlxComm_t comm)
+{
+    RLX_ENTER(comm);
+    RLX_TRY(rlx_comm_check_usable(comm, __func__));
+    rlx_station *s = atomic_load(&comm->engine.station);
+    return s ? rlx_health_report(&comm->health, rlx_station_flush(s)) : rlxSuccess;
+}
+
+/* A handler runs only once there is room for its reply, so it never waits. */
+rlxResult_t rlx_active_read(rlx_station *s, int peer, bool is_reply, rlx_record record,
+                            const void *payload)
+{
+    const rlx_mailbox *box = rlx_mailbox_find(s, record.word >> 32);
+    const uint32_t handler = (uint32_t)record.word;
+    if (!box || handler >= (uint32_t)box->nhandlers || record.bytes > RLX_MAX_ACTIVE_BYTES)
+        return rlx_station_reject(s, peer, "an active message for an unknown handler");
+
+    delivery d = {{sizeof d.message, payload, record.bytes, peer, box->user}, s, box, NULL};
+    if (!is_reply &&
+        !(d.reply = rlx_courier_reserve(&s->courier, peer, RLX_REPLIES, RLX_MAX_ACTIVE_BYTES)))
+        return rlxInProgress;
+    current = &d;
+    rlx_in_callback = true;
+    box->handlers[handler](&d.message);
+    rlx_in_callback = false;
+    current = NULL;
+    return rlxSuccess;
+}

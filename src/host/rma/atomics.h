@@ -1,0 +1,24 @@
+#ifndef RLX_HOST_RMA_ATOMICS_H
+#define RLX_HOST_RMA_ATOMICS_H
+
+#include "base/util.h"
+
+#include <rlx/rma.h>
+
+#define RLX_COMPARE_SWAP (rlxAtomicMax + 1)
+
+typedef struct {
+    uint64_t value, expected;
+    uint16_t op; /* an rlxAtomicOp_t, or RLX_COMPARE_SWAP */
+    uint16_t bytes, is_signed, fetches;
+} rlx_atomic;
+
+static inline bool rlx_atomic_is_sound(const rlx_atomic *a)
+{
+    return a->op <= RLX_COMPARE_SWAP && (a->bytes == 4 || a->bytes == 8);
+}
+
+/* `old` may be NULL, and need not be aligned. */
+void rlx_atomic_apply(const rlx_atomic *a, void *element, void *old);
+
+#endif

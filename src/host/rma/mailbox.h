@@ -1,0 +1,47 @@
+/* Mailboxes (mailbox.c), and their active (active.c) and tagged (letters.c) messages. */
+#ifndef RLX_HOST_RMA_MAILBOX_H
+#define RLX_HOST_RMA_MAILBOX_H
+
+#include "host/rma/station.h"
+
+typedef struct rlx_mailbox {
+    /* Its place in the station's table, below a count that tells it from earlier ones there. */
+    rlxMailbox_t number;
+    void *user;
+    int nhandlers;
+    rlxHandler_t handlers[];
+} rlx_mailbox;
+
+/* A record's `word`. */
+static inline uint64_t rlx_message_word(rlxMailbox_t mailbox, int handler_or_tag)
+{
+    return (uint64_t)mailbox << 32 | (uint32_t)handler_or_tag;
+}
+
+/* Needs the lock. NULL if there is none of that number. */
+static inline const rlx_mailbox *rlx_mailbox_find(const rlx_station *s, uint32_t number)
+{
+    const size_t place = number % RLX_MAX_MAILBOXES;
+    const rlx_mailbox *box = place < s->mailboxes.count ? s->mailboxes.at[place] : NULL;
+    return box && (uint32_t)box->number == number ? box : NULL;
+}
+
+/* For a public call that has entered `comm`: checks it, `number` and `peer`, which may also be
+ * `wildcard`, and takes the station's lock. */
+rlxResult_t rlx_mailbox_enter(rlxComm_t comm, const char *function, rlxMailbox_t number, int peer,
+                              int wildcard, rlx_station **station);
+
+/* Passes on the call's result. */
+rlxResult_t rlx_mailbox_leave(rlx_station *s, rlxResult_t result);
+
+void rlx_mailboxes_close(rlx_station *s);
+
+/* The station's readers. */
+rlxResult_t rlx_active_read(rlx_station *s, int peer, bool is_reply, rlx_record record,
+                            const void *payload);
+rlxResult_t rlx_letters_read(rlx_station *s, int peer, rlx_record record, const void *payload);
+
+/* Frees the tagged messages whose mailbox has gone. With `all`, even those being read. */
+void rlx_letters_sweep(rlx_station *s, bool all);
+
+#endif

@@ -1,0 +1,126 @@
+/* The network's own put and get, and the keys that they need. */
+#include "host/comm.h"
+#include "host/rma/access.h"
+
+#include <string.h>
+
+/* One segment of the host's heap, on every rank. */
+typedef struct rlx_exposure {
+    void *region;
+    uint64_t *bases;
+    char *keys;
+    size_t key_bytes;
+    void **imported; /* each on first use */
+} rlx_exposure;
+
+static void free_exposure(rlx_exposure *e)
+{
+    if (!e)
+        return;
+    free(e->bases);
+    free(e->keys);
+    free(e->imported);
+    free(e);
+}
+
+static rlxResult_t register_part(rlx_station *s, rlx_exposure *e, uint64_t base, uint64_t bytes,
+                                 char *copy, size_t *key_bytes)
+{
+    const void *key = NULL;
+    const rlx_network *network = &s->courier.messenger.network;
+    if (!e || !(e->imported = calloc(s->comm->roster.nranks, sizeof(void *))))
+        return RLX_NO_MEMORY("the heap's keys");
+    RLX_TRY(rlx_station_enter(s));
+    const rlxResult_t result = network->api->registerMemory(network->instance, (void *)base, bytes,
+                                                            &e->region, &key, key_bytes);
+    if (result == rlxSuccess && *key_bytes > RLX_NET_MAX_ADDRESS_BYTES)
+        return rlx_station_leave(s, RLX_FAIL(rlxInternalError,
+                                             "the network's key has %zu bytes, which is too long",
+                                             *key_bytes));
+    /* The network frees the key if a failure shuts it. */
+    if (result == rlxSuccess && *key_bytes)
+        memcpy(copy, key, *key_bytes);
+    return rlx_station_leave(s, result);
+}
+
+rlxResult_t rlx_native_expose(rlx_station *s, size_t index, uint64_t base, uint64_t bytes)
+{
+    const rlxNet_t *net = s->courier.messenger.network.api;
+    if (!net || !net->importKey || !net->put || !net->get || !net->flush)
+        return rlxSuccess;
+
+    rlx_bootstrap *b = &s->comm->bootstrap;
+    rlx_exposure *e = calloc(1, sizeof *e);
+    char key[RLX_NET_MAX_ADDRESS_BYTES];
+    size_t key_bytes = 0;
+    rlxResult_t result = rlx_bootstrap_agree(b, "registering the heap",
+                                             register_part(s, e, base, bytes, key, &key_bytes));
+    if (e && result == rlxSuccess)
+        result = rlx_bootstrap_allgather(b, &base, sizeof base, &e->bases);
+    if (e && result == rlxSuccess)
+        result = rlx_network_share(b, key, key_bytes, &e->keys, &e->key_bytes);
+    if (result != rlxSuccess) {
+        free_exposure(e);
+        return result;
+    }
+    pthread_mutex_lock(&s->lock);
+    s->exposures[index] = e;
+    pthread_mutex_unlock(&s->lock);
+    return rlxSuccess;
+}
+
+void rlx_native_close(rlx_station *s)
+{
+    for (size_t i = 0; i < RLX_MAX_SEGMENTS; i++)
+        free_exposure(s->exposures[i]);
+}
+
+bool rlx_native_reaches(const rlx_station *s, rlx_spot spot)
+{
+    return spot.memory == rlxMemHost && s->exposures[spot.segment];
+}
+
+static void *find_region(const rlx_station *s, const void *local, size_t bytes)
+{
+    const unsigned region =
+        rlx_heap_region(&s->comm->memory.heaps[rlxMemHost], (uint64_t)local, bytes);
+    const rlx_exposure *e =
+        region == RLX_REGION_NONE ? NULL : s->exposures[region - RLX_REGION_HEAP];
+    return e ? e->region : rlx_local_region(&s->comm->memory.local, local, bytes);
+}
+
+static rlxResult_t start(rlx_station *s, int peer, rlx_net_kind kind, void *key, uint64_t at,
+                         rlxNetBuffer_t buffer, unsigned *unfinished)
+{
+    rlx_messenger *m = &s->courier.messenger;
+    rlx_net_link *link = rlx_messenger_link(m, peer, 0);
+    rlx_parcel *parcel = link ? rlx_parcel_new(&m->depot, buffer.data, buffer.bytes) : NULL;
+    if (!parcel)
+        return RLX_NO_MEMORY("a one-sided call");
+    parcel->envelope.kind = kind;
+    parcel->buffer.region = buffer.region;
+    parcel->unsent = unfinished;
+    return rlx_messenger_access(m, link, parcel, key, at);
+}
+
+rlxResult_t rlx_native_move(rlx_station *s, rlx_net_kind kind, rlx_spot spot, void *local,
+                            size_t bytes, unsigned *unfinished)
+{
+    rlx_exposure *e = s->exposures[spot.segment];
+    void **key = &e->imported[spot.rank], *region = find_region(s, local, bytes);
+    if (!*key)
+        RLX_TRY(rlx_messenger_import_key(&s->courier.messenger, spot.rank,
+                                         e->keys + spot.rank * e->key_bytes, e->key_bytes, key));
+    for (size_t done = 0; done < bytes; done += RLX_NET_MAX_MESSAGE_BYTES) {
+        const rlxNetBuffer_t buffer = {
+            (char *)local + done, rlx_min(bytes - done, RLX_NET_MAX_MESSAGE_BYTES), region, NULL};
+        RLX_TRY(start(s, spot.rank, kind, *key, e->bases[spot.rank] + spot.offset + done, buffer,
+                      unfinished));
+    }
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_native_flush(rlx_station *s, int peer, unsigned *unfinished)
+{
+    return start(s, peer, RLX_NET_FLUSH, NULL, 0, (rlxNetBuffer_t){0}, unfinished);
+}

@@ -1,0 +1,412 @@
+#include "host/rma/station.h"
+
+#include "base/clock.h"
+#include "base/thread.h"
+#include "host/comm.h"
+#include "host/rma/access.h"
+#include "host/rma/mailbox.h"
+
+#include <math.h>
+#include <unistd.h>
+
+/* While callers are at work, the thread only looks in this often. That also sends their batches. */
+#define KEEP_AWAY_SECONDS 1e-3
+
+#define CHECK_SECONDS 20e-3
+
+static rlx_seat *own_seat(const rlx_station *s) { return rlx_node_own_seat(&s->comm->node); }
+
+rlxResult_t rlx_station_reject(const rlx_station *s, int peer, const char *what)
+{
+    return RLX_BLAME(rlxRemoteError, rlxErrorBadData, peer, "rank %d got %s from rank %d",
+                     s->comm->roster.rank, what, peer);
+}
+
+static rlxResult_t report_timeout(const rlx_station *s, int peer, const char *what)
+{
+    const int rank = s->comm->roster.rank;
+    if (peer == RLX_ANY_RANK)
+        return RLX_FAIL(rlxTimeout, "rank %d waited %g s (RLX_TIMEOUT) for %s", rank,
+                        s->comm->timeout, what);
+    return RLX_BLAME(rlxTimeout, rlxErrorRank, peer,
+                     "rank %d waited %g s (RLX_TIMEOUT) for %s from rank %d (on %s)", rank,
+                     s->comm->timeout, what, peer, rlx_roster_host(&s->comm->roster, peer));
+}
+
+/* Flushing */
+
+rlx_contact *rlx_station_touch(rlx_station *s, int peer)
+{
+    rlx_contact *c = &s->contacts[peer];
+    if (!c->dirty && !c->syncing)
+        s->unflushed[s->nunflushed++] = peer;
+    if (!c->dirty)
+        c->dirty = s->epoch;
+    return c;
+}
+
+void rlx_station_request(rlx_station *s, int peer, rlx_record record)
+{
+    rlx_courier_commit(&s->courier, peer, RLX_REQUESTS, record);
+    rlx_station_touch(s, peer)->wrote_records = true;
+}
+
+/* Its reply comes after those to all earlier requests. If there is no room, the next poll tries. */
+static rlxResult_t start_sync(rlx_station *s, int peer)
+{
+    rlx_contact *c = &s->contacts[peer];
+    if (c->wrote_records && !rlx_courier_reserve(&s->courier, peer, RLX_REQUESTS, 0))
+        return rlxSuccess;
+    if (c->wrote_records)
+        rlx_courier_commit(&s->courier, peer, RLX_REQUESTS, (rlx_record){.kind = RLX_RECORD_SYNC});
+    if (c->put_natively)
+        RLX_TRY(rlx_native_flush(s, peer, &c->unfinished[c->turn]));
+    c->sync_is_due = c->wrote_records;
+    c->wrote_records = c->put_natively = false;
+    c->turn ^= 1;
+    c->syncing = c->dirty;
+    c->dirty = 0;
+    return rlxSuccess;
+}
+
+static rlxResult_t advance_flushes(rlx_station *s, bool *moved)
+{
+    uint64_t oldest = s->epoch;
+    for (size_t i = 0; s->flushed + 1 < s->epoch && i < s->nunflushed;) {
+        rlx_contact *c = &s->contacts[s->unflushed[i]];
+        if (!c->sync_is_due && !c->unfinished[c->turn ^ 1])
+            c->syncing = 0;
+        if (!c->syncing && c->dirty && c->dirty < s->epoch)
+            RLX_TRY(start_sync(s, s->unflushed[i]));
+        if (c->syncing || c->dirty) {
+            oldest = rlx_min(oldest, c->syncing ? c->syncing : c->dirty);
+            i++;
+        } else {
+            s->unflushed[i] = s->unflushed[--s->nunflushed];
+        }
+    }
+    if (oldest - 1 > s->flushed) {
+        s->flushed = oldest - 1;
+        *moved = true;
+        rlx_bell_ring(&own_seat(s)->bell);
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t check_flushes(rlx_station *s, double now)
+{
+    for (size_t i = 0; s->flushed + 1 < s->epoch && i < s->nunflushed; i++) {
+        const rlx_contact *c = &s->contacts[s->unflushed[i]];
+        if (!c->syncing && c->dirty == s->epoch)
+            continue;
+        RLX_TRY(rlx_courier_expect(&s->courier, s->unflushed[i]));
+        if (now - s->last_move > s->comm->timeout)
+            return report_timeout(s, s->unflushed[i], "the end of a flush");
+    }
+    return rlxSuccess;
+}
+
+/* Serving */
+
+static rlxResult_t answer_sync(rlx_station *s, int peer)
+{
+    if (!rlx_courier_reserve(&s->courier, peer, RLX_REPLIES, 0))
+        return rlxInProgress;
+    rlx_courier_commit(&s->courier, peer, RLX_REPLIES, (rlx_record){.kind = RLX_RECORD_SYNCED});
+    return rlxSuccess;
+}
+
+static rlxResult_t read_record(void *user, int peer, rlx_link_class stream, rlx_record record,
+                               const void *payload)
+{
+    rlx_station *s = user;
+    if (stream == RLX_LETTERS)
+        return rlx_letters_read(s, peer, record, payload);
+    if (record.kind == RLX_RECORD_ACTIVE)
+        return rlx_active_read(s, peer, stream == RLX_REPLIES, record, payload);
+    if (stream == RLX_REQUESTS)
+        return record.kind == RLX_RECORD_SYNC ? answer_sync(s, peer)
+                                              : rlx_access_serve(s, peer, record, payload);
+    if (record.kind != RLX_RECORD_SYNCED)
+        return rlx_access_collect(s, peer, record, payload);
+    s->contacts[peer].sync_is_due = false;
+    return rlxSuccess;
+}
+
+static rlxResult_t serve(rlx_station *s, bool *moved)
+{
+    RLX_TRY(advance_flushes(s, moved));
+    RLX_TRY(rlx_courier_poll(&s->courier, read_record, s, moved));
+    if (*moved)
+        RLX_TRY(advance_flushes(s, moved));
+    rlx_courier_seal(&s->courier);
+
+    const double now = rlx_now();
+    if (*moved) {
+        s->last_move = now;
+        rlx_bell_ring(&own_seat(s)->access_bell);
+    } else if (now - s->last_check > CHECK_SECONDS) {
+        s->last_check = now;
+        return check_flushes(s, now);
+    }
+    return rlxSuccess;
+}
+
+/* After a failure nothing is read or sent, so callers' buffers and counts are theirs again. */
+static rlxResult_t settle(rlx_station *s, rlxResult_t result)
+{
+    result = rlx_health_fail(&s->comm->health, result);
+    if (result != rlxSuccess)
+        rlx_messenger_shut(&s->courier.messenger);
+    return result;
+}
+
+rlxResult_t rlx_station_poll(rlx_station *s, bool *moved)
+{
+    const rlxResult_t result = rlx_health_check(&s->comm->health);
+    return settle(s, result == rlxSuccess ? serve(s, moved) : result);
+}
+
+/* Calling */
+
+static void visit(rlx_station *s)
+{
+    atomic_store_explicit(&s->visits, atomic_load_explicit(&s->visits, memory_order_relaxed) + 1,
+                          memory_order_relaxed);
+}
+
+rlxResult_t rlx_station_enter(rlx_station *s)
+{
+    pthread_mutex_lock(&s->lock);
+    const rlxResult_t result = rlx_health_check(&s->comm->health);
+    if (result != rlxSuccess)
+        return rlx_station_leave(s, result);
+    visit(s);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_station_leave(rlx_station *s, rlxResult_t result)
+{
+    const bool left_work =
+        s->courier.nunsealed || s->courier.messenger.unfinished || s->flushed + 1 < s->epoch;
+    if (result != rlxSuccess && result != rlxInProgress && result != rlxInvalidArgument &&
+        result != rlxInvalidUsage)
+        result = settle(s, result);
+    pthread_mutex_unlock(&s->lock);
+    if (left_work)
+        rlx_bell_ring(&own_seat(s)->service_bell);
+    return result;
+}
+
+rlxResult_t rlx_station_wait(rlx_station *s, bool (*is_over)(void *arg), void *arg, int peer,
+                             const char *what)
+{
+    rlx_waiter waiter = {
+        .bell = &own_seat(s)->access_bell, .spins = s->comm->engine.spins, .longest_nap = 50e-3};
+    rlxResult_t result = rlxSuccess;
+    double since = 0;
+
+    while (result == rlxSuccess && !is_over(arg)) {
+        bool moved = false;
+        if (waiter.nap == 0)
+            visit(s);
+        result = rlx_station_poll(s, &moved);
+        if (result != rlxSuccess || is_over(arg))
+            break;
+        if (moved) {
+            rlx_waiter_reset(&waiter);
+            since = 0;
+        } else if (waiter.nap != 0) {
+            since = since != 0 ? since : rlx_now();
+            if (rlx_now() - fmax(since, s->last_move) > s->comm->timeout)
+                result = report_timeout(s, peer, what);
+            else if (peer != RLX_ANY_RANK)
+                result = rlx_courier_expect(&s->courier, peer);
+        }
+        if (result != rlxSuccess)
+            break;
+        pthread_mutex_unlock(&s->lock);
+        if (!moved)
+            rlx_waiter_idle(&waiter, INFINITY);
+        pthread_mutex_lock(&s->lock);
+    }
+    rlx_waiter_reset(&waiter);
+    return result == rlxSuccess ? rlx_health_check(&s->comm->health) : result;
+}
+
+static bool is_zero(void *count) { return *(const unsigned *)count == 0; }
+
+rlxResult_t rlx_station_wait_for_zero(rlx_station *s, unsigned *count, int peer, const char *what)
+{
+    return rlx_station_wait(s, is_zero, count, peer, what);
+}
+
+typedef struct {
+    rlx_courier *courier;
+    int peer;
+    rlx_link_class stream;
+    size_t bytes;
+    void **payload;
+} room_request;
+
+static bool has_room(void *arg)
+{
+    const room_request *r = arg;
+    return (*r->payload = rlx_courier_reserve(r->courier, r->peer, r->stream, r->bytes)) != NULL;
+}
+
+rlxResult_t rlx_station_reserve(rlx_station *s, int peer, rlx_link_class stream, size_t bytes,
+                                void **payload)
+{
+    room_request request = {&s->courier, peer, stream, bytes, payload};
+    return has_room(&request) ? rlxSuccess
+                              : rlx_station_wait(s, has_room, &request, peer, "room to send");
+}
+
+static uint64_t take_ticket(rlx_station *s)
+{
+    if (!s->nunflushed)
+        return s->flushed = s->epoch++;
+    if (s->flushed + 1 == s->epoch)
+        s->last_move = rlx_now();
+    return s->epoch++;
+}
+
+typedef struct {
+    const rlx_station *station;
+    uint64_t ticket;
+} flush;
+
+static bool is_flushed(void *arg)
+{
+    const flush *f = arg;
+    return f->station->flushed >= f->ticket;
+}
+
+rlxResult_t rlx_station_flush(rlx_station *s)
+{
+    RLX_TRY(rlx_station_enter(s));
+    flush f = {s, take_ticket(s)};
+    return rlx_station_leave(
+        s, rlx_station_wait(s, is_flushed, &f, RLX_ANY_RANK, "the end of a flush"));
+}
+
+rlxResult_t rlx_station_try_flush(rlx_station *s, uint64_t *ticket)
+{
+    bool moved = false;
+    pthread_mutex_lock(&s->lock);
+    const bool is_new = *ticket == 0;
+    if (is_new)
+        *ticket = take_ticket(s);
+    rlxResult_t result = s->flushed < *ticket ? rlx_station_poll(s, &moved) : rlxSuccess;
+    if (result == rlxSuccess && s->flushed < *ticket)
+        result = rlxInProgress;
+    if (is_new)
+        return rlx_station_leave(s, result);
+    pthread_mutex_unlock(&s->lock);
+    return result;
+}
+
+/* The thread */
+
+static int arm_network(void *user)
+{
+    rlx_station *s = user;
+    const rlx_network *network = &s->courier.messenger.network;
+    pthread_mutex_lock(&s->lock);
+    const int fd = network->instance ? network->api->arm(network->instance) : -1;
+    pthread_mutex_unlock(&s->lock);
+    return fd;
+}
+
+static void *run(void *arg)
+{
+    rlx_station *s = arg;
+    const bool armed = s->bell_socket >= 0, hears_all = armed || s->comm->roster.layout.nodes == 1;
+    rlx_waiter waiter = {.bell = &own_seat(s)->service_bell,
+                         .longest_nap = hears_all ? 50e-3 : 1e-3,
+                         .arm = armed ? arm_network : NULL,
+                         .user = s,
+                         .socket = s->bell_socket};
+    rlxResult_t result = rlxSuccess;
+
+    for (unsigned seen = 0; result == rlxSuccess && !atomic_load(&s->closing);) {
+        bool moved = s->comm->gpu && rlx_gpu_relay(s->comm);
+        pthread_mutex_lock(&s->lock);
+        result = rlx_station_poll(s, &moved);
+        pthread_mutex_unlock(&s->lock);
+
+        const unsigned visits = atomic_load_explicit(&s->visits, memory_order_relaxed);
+        if (moved || visits != seen)
+            rlx_waiter_reset(&waiter);
+        if (visits != seen && !moved)
+            rlx_sleep(KEEP_AWAY_SECONDS);
+        else if (!moved)
+            rlx_waiter_idle(&waiter, s->comm->gpu && rlx_gpu_expects_relay(s->comm)
+                                         ? rlx_now() + 50e-6
+                                         : INFINITY);
+        seen = visits;
+    }
+    rlx_waiter_reset(&waiter);
+    return NULL;
+}
+
+static rlxResult_t open_parts(rlx_station *s)
+{
+    rlxComm_t comm = s->comm;
+    RLX_TRY(rlx_courier_open(&s->courier, &comm->bootstrap, &comm->node, &comm->settings));
+    const rlxNet_t *net = s->courier.messenger.network.api;
+    if (net && net->arm)
+        RLX_TRY(rlx_bell_add_socket(&own_seat(s)->service_bell, &s->bell_socket));
+    s->contacts = calloc(comm->roster.nranks, sizeof *s->contacts);
+    s->unflushed = calloc(comm->roster.nranks, sizeof *s->unflushed);
+    if (!s->contacts || !s->unflushed)
+        return RLX_NO_MEMORY("one-sided calls");
+    RLX_TRY(rlx_thread_start(&s->thread, "rlx-station", run, s));
+    s->started = true;
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_station_open(rlxComm_t comm)
+{
+    if (atomic_load(&comm->engine.station))
+        return rlxSuccess;
+    rlx_station *s = malloc(sizeof *s);
+    rlxResult_t result = rlx_bootstrap_agree(&comm->bootstrap, "starting one-sided calls",
+                                             s ? rlxSuccess : RLX_NO_MEMORY("one-sided calls"));
+    if (!s || result != rlxSuccess) {
+        free(s);
+        return result;
+    }
+    *s = (rlx_station){comm, PTHREAD_MUTEX_INITIALIZER, .bell_socket = -1, .epoch = 1,
+                       .last_letter = &s->letters};
+    atomic_store(&own_seat(s)->left_service, false);
+    result = rlx_bootstrap_agree(&comm->bootstrap, "starting one-sided calls", open_parts(s));
+    if (result == rlxSuccess)
+        atomic_store(&comm->engine.station, s);
+    else
+        rlx_station_close(s);
+    return result;
+}
+
+void rlx_station_close(rlx_station *s)
+{
+    if (!s)
+        return;
+    if (s->started) {
+        rlx_station_flush(s);
+        atomic_store(&s->closing, true);
+        rlx_bell_wake(&own_seat(s)->service_bell);
+        pthread_join(s->thread, NULL);
+    }
+    rlx_courier_close(&s->courier);
+    rlx_native_close(s);
+    rlx_mailboxes_close(s);
+    if (s->bell_socket >= 0)
+        close(s->bell_socket);
+    for (int rank = 0; s->contacts && rank < s->comm->roster.nranks; rank++)
+        free(s->contacts[rank].fetches.at);
+    free(s->contacts);
+    free(s->unflushed);
+    free(s);
+}

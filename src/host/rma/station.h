@@ -1,0 +1,116 @@
+/* A rank's end of the one-sided calls that cannot be done by loads and stores, and of messages.
+ *
+ * One lock guards it all. Whoever waits in it serves the other ranks meanwhile, and a thread of its
+ * own does that the rest of the time. Requests have one stream and replies another. A reply never
+ * needs room to be read, so ranks that flood each other slow down and do not deadlock. */
+#ifndef RLX_HOST_RMA_STATION_H
+#define RLX_HOST_RMA_STATION_H
+
+#include "host/heap.h"
+#include "transport/courier.h"
+
+#include <rlx/rma.h>
+
+#define RLX_REQUESTS RLX_LINK_MAIN
+#define RLX_REPLIES RLX_LINK_TWIN
+#define RLX_LETTERS RLX_LINK_P2P
+
+typedef enum {
+    /* Requests. In the first four, `word` is an offset in a heap's segment. */
+    RLX_RECORD_PUT,
+    RLX_RECORD_SIGNAL,
+    RLX_RECORD_GET,
+    RLX_RECORD_ATOMIC,
+    RLX_RECORD_SYNC,
+    RLX_RECORD_ACTIVE, /* a reply too */
+    /* Replies */
+    RLX_RECORD_GOT,
+    RLX_RECORD_SYNCED,
+    /* A tagged message: its heading, and then its bytes */
+    RLX_RECORD_LETTER,
+    RLX_RECORD_PAGE
+} rlx_record_kind;
+
+/* Where the bytes of a reply go. */
+typedef struct {
+    void *to;
+    uint32_t bytes;
+    unsigned *left; /* its caller's count, or NULL */
+} rlx_fetch;
+
+/* What this rank has under way with one other. Epochs count the flushes, from 1. */
+typedef struct {
+    uint64_t dirty;   /* the epoch of the first call that no sync covers, or 0 */
+    uint64_t syncing; /* that of the first which the sync under way covers, or 0 */
+    bool wrote_records, put_natively, sync_is_due;
+    unsigned unfinished[2], turn; /* native transfers: those after the last sync count in `turn` */
+    RLX_VECTOR(rlx_fetch) fetches;
+    size_t fetched;
+    bool writing_letter;
+    struct rlx_tagged *reading;
+} rlx_contact;
+
+typedef struct rlx_station {
+    rlxComm_t comm;
+    pthread_mutex_t lock;
+    pthread_t thread;
+    bool started;
+    atomic_bool closing;
+    atomic_uint visits; /* changes while callers are at work, so that the thread keeps away */
+    int bell_socket;
+
+    rlx_courier courier;
+    rlx_contact *contacts; /* by rank */
+    int *unflushed;        /* the ranks that are dirty or syncing */
+    size_t nunflushed;
+    uint64_t epoch, flushed;
+    double last_move, last_check;
+
+    struct rlx_exposure *exposures[RLX_MAX_SEGMENTS];
+    RLX_VECTOR(struct rlx_mailbox *) mailboxes;
+    uint32_t mailboxes_made;
+    struct rlx_tagged *letters, **last_letter;
+    size_t letter_bytes;
+} rlx_station;
+
+/* Collective: gives the communicator a station, unless it has one. */
+rlxResult_t rlx_station_open(rlxComm_t comm);
+
+/* Finishes this rank's calls, unless the communicator has failed. Accepts NULL. */
+void rlx_station_close(rlx_station *s);
+
+/* Returns the communicator's failure, or else takes the lock. */
+rlxResult_t rlx_station_enter(rlx_station *s);
+
+/* Gives up the lock. A `result` that is not a refusal fails the communicator. Passes it on. */
+rlxResult_t rlx_station_leave(rlx_station *s, rlxResult_t result);
+
+/* Completes all earlier calls. */
+rlxResult_t rlx_station_flush(rlx_station *s);
+
+/* The same without waiting: call it with the same ticket, at first 0, while it says rlxInProgress.
+ * The engine's bell rings when that is worth doing again. */
+rlxResult_t rlx_station_try_flush(rlx_station *s, uint64_t *ticket);
+
+/* The rest need the lock. Those that wait let go of it meanwhile. */
+
+rlxResult_t rlx_station_poll(rlx_station *s, bool *moved);
+
+/* Serves until `is_over(arg)`. `peer`, which may be RLX_ANY_RANK, and `what` are for errors. */
+rlxResult_t rlx_station_wait(rlx_station *s, bool (*is_over)(void *arg), void *arg, int peer,
+                             const char *what);
+rlxResult_t rlx_station_wait_for_zero(rlx_station *s, unsigned *count, int peer, const char *what);
+
+/* Waits for room for a record's payload, to be followed by rlx_courier_commit(). */
+rlxResult_t rlx_station_reserve(rlx_station *s, int peer, rlx_link_class stream, size_t bytes,
+                                void **payload);
+
+/* Makes the next flush cover `peer`. */
+rlx_contact *rlx_station_touch(rlx_station *s, int peer);
+
+/* Commits a request, for the next flush to complete. */
+void rlx_station_request(rlx_station *s, int peer, rlx_record record);
+
+rlxResult_t rlx_station_reject(const rlx_station *s, int peer, const char *what);
+
+#endif
