@@ -115,13 +115,20 @@ static bool is_empty(const char *path)
     return entries == 2;
 }
 
+/* True once for each stop. */
+static bool has_stopped(pid_t pid)
+{
+    siginfo_t info = {0};
+    return waitid(P_PID, pid, &info, WSTOPPED | WNOHANG) == 0 && info.si_pid == pid;
+}
+
 /* Reaps the ranks, and sets their `pids` to 0. */
 static bool await_ranks(const plan *p, board *b, pid_t *pids)
 {
     const double deadline = now() + HANG_SECONDS;
     for (int left = p->nranks; left > 0; usleep(5000)) {
-        const bool over = b->finished == count_survivors(p, p->nranks);
-        if (over && b->struck && p->fault == STOP && pids[p->victim])
+        if (p->fault == STOP && pids[p->victim] && b->finished == count_survivors(p, p->nranks) &&
+            has_stopped(pids[p->victim]))
             kill(pids[p->victim], p->resumes ? SIGCONT : SIGKILL);
         for (int rank = 0, status; rank < p->nranks; rank++) {
             if (!pids[rank] || waitpid(pids[rank], &status, WNOHANG) == 0)

@@ -8,6 +8,7 @@
 #include "transport/overlay/overlay.h"
 
 #include <string.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 typedef struct {
@@ -241,10 +242,10 @@ static void read_notes(input *in)
     static const rlx_overlay_events events = {note_opened, hear_note, note_broke};
     static const rlx_settings loopback = {.ifname = "=lo"};
     rlx_overlay o = {0, NOTE_RANKS, .events = &events};
-    struct pollfd fds[2 * NOTE_RANKS];
-    size_t count = 0;
-    int ends[2];
+    struct epoll_event event;
+    int ends[2], epoll = rlx_socket_open_epoll();
     require(rlx_overlay_open(&o, &loopback) == rlxSuccess);
+    require(rlx_overlay_start(&o, epoll) == rlxSuccess);
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
     rlx_overlay_attach(&o, 1, ends[0]);
     for (int i = 0; i < 4 && in->left; i++) {
@@ -254,10 +255,10 @@ static void read_notes(input *in)
     }
     rlx_socket_send(ends[1], in->at, in->left, 0);
     close(ends[1]);
-    rlx_overlay_list(&o, fds, &count);
-    poll(fds, count, 0);
-    rlx_overlay_serve(&o, fds);
+    require(epoll_wait(epoll, &event, 1, 0) == 1);
+    rlx_wire_serve(event.data.ptr);
     rlx_overlay_close(&o);
+    rlx_socket_close(&epoll);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
