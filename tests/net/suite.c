@@ -299,7 +299,7 @@ static void closing_ends_when_the_job_has_failed(void)
 /* Wherever the two are in their handshake, and however much is queued behind it. */
 static void a_peer_may_go_at_any_step(void)
 {
-    for (int steps = 0; steps < 16; steps++) {
+    for (int steps = 0; steps < 20; steps++) {
         open_pair();
         for (int step = 0; step <= steps; step++) {
             end *e = step % 2 ? b : a;

@@ -137,6 +137,10 @@ static void stop_worker(rlx_ucx *ucx, double seconds)
     if (seconds > 0)
         end_endpoints(ucx, false, seconds);
     end_endpoints(ucx, true, SECONDS_TO_FORCE);
+    /* A forced close leaves chores, one after another, that progress does not count. UCX 1.22 can
+     * corrupt the heap if the worker goes first. */
+    for (int i = 0; i < 16; i++)
+        rlx_ucp.worker_progress(ucx->worker);
     for (size_t i = 0; i < ucx->remotes.count; i++)
         rlx_ucp.rkey_destroy(ucx->remotes.at[i]);
     if (ucx->address)

@@ -11,8 +11,9 @@
 typedef struct rlx_ucx rlx_ucx;
 typedef struct rlx_ucx_transfer rlx_ucx_transfer;
 
-/* The first two are the greetings of ucx_peer.c. Those up to a send are active messages. */
+/* The first three are the greetings of ucx_peer.c. */
 typedef enum {
+    RLX_UCX_KNOCK,
     RLX_UCX_INTRODUCE,
     RLX_UCX_CONFIRM,
     RLX_UCX_SEND,
@@ -28,9 +29,9 @@ typedef struct rlx_ucx_peer {
     uint64_t proof_to, proof_from;
     ucp_ep_h endpoint; /* NULL until either side connects */
 
-    void *address;        /* from its introduction, until the endpoint is made */
-    unsigned said, heard; /* a bit for each greeting */
-    bool confirming, ready;
+    void *address;               /* from its introduction, until the endpoint is made */
+    unsigned begun, said, heard; /* a bit for each greeting */
+    bool ready;
     rlx_ucx_transfer *first_held, *last_held; /* until it is ready */
 
     bool changed;
@@ -98,6 +99,8 @@ void rlx_ucx_handle_changes(rlx_ucx *ucx);
 
 ucs_status_t rlx_ucx_on_message(void *net, const void *header, size_t header_bytes, void *data,
                                 size_t bytes, const ucp_am_recv_param_t *param);
+
+/* Does nothing the second time. */
 void rlx_ucx_greet(rlx_ucx_peer *peer, rlx_ucx_verb verb);
 
 /* Makes the peer ready, and starts the transfers that were held. */

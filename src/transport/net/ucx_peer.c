@@ -1,10 +1,14 @@
 /* How two UCX workers meet, and part.
  *
  * Each side makes an endpoint, since only that lets it hear of a failure and flush before it
- * closes. Each then sends an introduction, and once both have arrived, a confirmation, which makes
- * UCX do its own wire-up. rlx's transfers are held until both of those have arrived. So wire-up
- * always finds a connection that is up and idle: if one of its messages is queued when the peer
- * goes, UCX 1.13 fails an assertion and ends the process. */
+ * closes. It then greets in three steps, and holds rlx's transfers until they are over:
+ *
+ *   knock      an empty flush, which ends when the connection is up
+ *   introduce  its address, short enough to go without UCX's own wire-up
+ *   confirm    once both introductions have arrived; this makes UCX wire up
+ *
+ * So wire-up finds a connection that is up and idle. If one of its messages is still queued when
+ * the peer goes, UCX 1.13 fails an assertion and ends the process. */
 #include "transport/net/ucx.h"
 
 #include "base/error.h"
@@ -56,7 +60,7 @@ void rlx_ucx_connect(rlx_ucx_peer *peer, const void *address)
     };
     const ucs_status_t status = rlx_ucp.ep_create(peer->ucx->worker, &params, &peer->endpoint);
     if (status == UCS_OK) {
-        rlx_ucx_greet(peer, RLX_UCX_INTRODUCE);
+        rlx_ucx_greet(peer, RLX_UCX_KNOCK);
         return;
     }
     peer->endpoint = NULL;
@@ -66,14 +70,14 @@ void rlx_ucx_connect(rlx_ucx_peer *peer, const void *address)
 static void meet(rlx_ucx_peer *peer)
 {
     const unsigned exchanged = peer->said & peer->heard;
-    if (!peer->endpoint && peer->address) {
+    if (!peer->endpoint && peer->address)
         rlx_ucx_connect(peer, peer->address);
-    } else if (!peer->confirming && exchanged & 1u << RLX_UCX_INTRODUCE) {
-        peer->confirming = true;
-        rlx_ucx_greet(peer, RLX_UCX_CONFIRM);
-    } else if (exchanged & 1u << RLX_UCX_CONFIRM) {
+    else if (exchanged & 1u << RLX_UCX_CONFIRM)
         rlx_ucx_release(peer);
-    }
+    else if (exchanged & 1u << RLX_UCX_INTRODUCE)
+        rlx_ucx_greet(peer, RLX_UCX_CONFIRM);
+    else if (peer->said & 1u << RLX_UCX_KNOCK)
+        rlx_ucx_greet(peer, RLX_UCX_INTRODUCE);
     free(peer->address);
     peer->address = NULL;
 }

@@ -160,7 +160,7 @@ static ucs_status_ptr_t post(rlx_ucx_transfer *t)
         return rlx_ucp.put_nbx(to, t->buffer.data, t->buffer.bytes, t->there, t->key, &param);
     if (verb == RLX_UCX_GET)
         return rlx_ucp.get_nbx(to, t->buffer.data, t->buffer.bytes, t->there, t->key, &param);
-    if (verb == RLX_UCX_FLUSH)
+    if (verb == RLX_UCX_FLUSH || verb == RLX_UCX_KNOCK)
         return rlx_ucp.ep_flush_nbx(to, &param);
     if (verb != RLX_UCX_SEND || !t->buffer.bytes) {
         param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
@@ -177,6 +177,9 @@ void rlx_ucx_greet(rlx_ucx_peer *peer, rlx_ucx_verb verb)
     const rlxNetBuffer_t address = {.data = peer->ucx->address,
                                     .bytes =
                                         verb == RLX_UCX_INTRODUCE ? peer->ucx->address_bytes : 0};
+    if (peer->begun & 1u << verb)
+        return;
+    peer->begun |= 1u << verb;
     rlx_ucx_transfer *transfer = begin(peer, verb, &address);
     if (transfer)
         follow(transfer, post(transfer));
