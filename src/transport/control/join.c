@@ -263,7 +263,8 @@ static double limit(const joiner *j)
     case GATHERING:
         return child == RLX_NOBODY ? INFINITY : b->timeout + LEVEL_SECONDS * child;
     case COMPLAINED:
-        return fmin(b->timeout, 10) + VERDICT_GRACE_SECONDS;
+        /* What a rank knows from the parent that took it can stand without a verdict. */
+        return j->attached ? EXCUSE_SECONDS : fmin(b->timeout, 10) + VERDICT_GRACE_SECONDS;
     default:
         return b->timeout;
     }

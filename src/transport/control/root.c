@@ -67,12 +67,28 @@ static int tell(const root *r, int rank, rlx_greeting_kind kind, double seconds)
     return errnum;
 }
 
-static void tell_failure(const root *r, bool housemates)
+/* A stopped rank's kernel still answers. Waiting for each rank of a node that is cut off would hold
+ * up the news for all the others. */
+static void drop_node_if_cut_off(root *r, const rlx_address *address)
+{
+    int fd;
+    const int errnum = rlx_socket_dial(address, r->node, rlx_now() + RLX_PROBE_SECONDS, &fd);
+    rlx_socket_close(&fd);
+    for (int rank = 0; errnum == ETIMEDOUT && rank < r->nranks; rank++)
+        r->members[rank].here &= r->members[rank].address.node != address->node;
+}
+
+static void tell_failure(root *r, bool housemates)
 {
     const int blamed = (int)r->failure.cause.blamed - 1;
-    for (int rank = 0; rank < r->nranks; rank++)
-        if (r->members[rank].here && (r->members[rank].process == r->process) == housemates)
-            tell(r, rank, RLX_GREET_VERDICT, rank == blamed ? ROUND_SECONDS : NEWS_SECONDS);
+    for (int rank = 0; rank < r->nranks; rank++) {
+        const member *m = &r->members[rank];
+        if (!m->here || (m->process == r->process) != housemates)
+            continue;
+        const double seconds = rank == blamed ? ROUND_SECONDS : NEWS_SECONDS;
+        if (tell(r, rank, RLX_GREET_VERDICT, seconds) == ETIMEDOUT && rank != blamed)
+            drop_node_if_cut_off(r, &m->address);
+    }
 }
 
 /* The others are told while the root still listens, or they would take it for lost. Ranks in this
