@@ -62,9 +62,12 @@ def bytes_sent(result: Result, wire: str) -> list[int]:
     return [int(n) for n in re.findall(rf"^node\d+ {wire}: sent (\d+)", result.err, re.M)]
 
 
-def main() -> None:
+def main(only_in_namespaces: bool = False) -> None:
     version = subprocess.run("mpirun --version", shell=True, capture_output=True, check=False)
     if not re.search(b"Open MPI|OpenRTE", version.stdout):
         print("skipped: mpirun is not Open MPI's")
+        sys.exit(77)
+    if only_in_namespaces and not has_namespaces():
+        print("skipped: network namespaces are not allowed here")
         sys.exit(77)
     unittest.main(verbosity=2)

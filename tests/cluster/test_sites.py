@@ -4,7 +4,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from nodes import HERE, Layout, bytes_sent, has_ucx, launch, main, needs_namespaces
+from nodes import HERE, Layout, bytes_sent, has_ucx, launch, main
 from support import BUILD, run
 
 PROBE = BUILD / "tests" / "cluster" / "cluster_probe"
@@ -18,7 +18,6 @@ def probe(layout, *options, first=":", root="10.77.1.1", **settings):
     return launch(layout, command, *options, **settings)
 
 
-@needs_namespaces
 class SitesTest(unittest.TestCase):
     def right(self, result, ranks):
         self.assertEqual((result.status, result.out), (0, "right\n" * ranks), result.err)
@@ -79,4 +78,4 @@ class SitesTest(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    main()
+    main(only_in_namespaces=True)

@@ -182,7 +182,7 @@ void close_end_gently(end *e)
 
     e->instance = NULL;
     CHECK(pthread_create(&thread, NULL, close_instance, &instance) == 0);
-    AWAIT(!instance);
+    AWAIT(!atomic_load(&instance));
     pthread_join(thread, NULL);
     free_parcels(e);
 }

@@ -6,9 +6,9 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <ucs/debug/log_def.h>
 
 #define OLDEST_MINOR 13
 #define CURE "install UCX 1.13 or later (Debian: libucx0), or set RLX_NET=tcp"
@@ -16,17 +16,20 @@
 rlx_ucp_functions rlx_ucp;
 RLX_THREAD_LOCAL rlx_ucx_complaint *rlx_ucx_listener;
 
+/* From <ucs/debug/log_def.h>, which in some versions is not standard C. */
+typedef enum { LOG_STOP, LOG_CONTINUE } log_verdict;
+
 static char version[32], problem[RLX_MESSAGE_BYTES];
 static bool loaded_first;
 
-static ucs_log_func_rc_t divert_log(const char *file, unsigned line, const char *function,
-                                    ucs_log_level_t level, const ucs_log_component_config_t *config,
-                                    const char *format, va_list args)
+static log_verdict divert_log(const char *file, unsigned line, const char *function,
+                              ucs_log_level_t level, const void *config, const char *format,
+                              va_list args)
 {
     (void)file, (void)line, (void)function, (void)config;
     if ((level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN) ||
         (!rlx_ucx_listener && !loaded_first))
-        return UCS_LOG_FUNC_RC_CONTINUE;
+        return LOG_CONTINUE;
 
     rlx_ucx_complaint complaint = {0};
     vsnprintf(complaint.text, sizeof complaint.text, format, args);
@@ -38,13 +41,13 @@ static ucs_log_func_rc_t divert_log(const char *file, unsigned line, const char 
     rlx_log(minor ? RLX_LOG_INFO : RLX_LOG_WARN, "UCX: %s", complaint.text);
     if (rlx_ucx_listener && error)
         memcpy(rlx_ucx_listener->text, complaint.text, sizeof complaint.text);
-    return UCS_LOG_FUNC_RC_STOP;
+    return LOG_STOP;
 }
 
 static void tame(void *library)
 {
     void (*disable_signals)(void) = dlsym(library, "ucs_debug_disable_signals");
-    __typeof__(ucs_log_push_handler) *push_handler = dlsym(library, "ucs_log_push_handler");
+    void (*push_handler)(__typeof__(divert_log) *) = dlsym(library, "ucs_log_push_handler");
 
     /* Loading it has replaced the program's handlers of SIGHUP and of faults. */
     if (loaded_first && disable_signals)
