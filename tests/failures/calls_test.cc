@@ -70,9 +70,16 @@ TEST_P(Mismatch, OfRanksThatOnlySendAndThenDoNothing)
 TEST_P(Mismatch, IsReturnedByDestroyToARankThatOnlySent)
 {
     World world(GetParam().shape(2));
-    world.grouped([](Rank &r) { ok(rlxBcast(r.memory, 4, rlxInt, r.rank, r.comm, r.stream)); });
+    rlxResult_t posted[2];
+    world.threaded([&](Rank &r) {
+        posted[r.rank] = rlxBcast(r.memory, 4, rlxInt, r.rank, r.comm, r.stream);
+        sync(r, r.stream);
+    });
+    /* Once in a while the watch is quicker than the call, and then that has reported it. */
     for (Rank &r : world.ranks)
-        EXPECT_TRUE(fails(destroy(r), rlxMismatch, {"root 0", "root 1"}));
+        EXPECT_TRUE(posted[r.rank] == rlxMismatch
+                        ? fails(destroy(r), rlxSuccess, {})
+                        : fails(destroy(r), rlxMismatch, {"root 0", "root 1"}));
 }
 
 TEST_P(Mismatch, OfCountsThatChooseDifferentAlgorithms)
@@ -162,12 +169,14 @@ TEST_P(Lateness, WarnsOnceAndThenNamesWhoHasNotArrived)
                          "last call: rlxAllReduce(count 3"};
 
     testing::internal::CaptureStderr();
-    world.threaded([](Rank &r) {
-        if (r.rank == 0)
-            ok(rlxCommSetTimeout(r.comm, 0.4));
-        if (r.rank == 0 || r.rank == 3)
-            finish(r, sum(r, 6));
-    });
+    rlxWork_t work;
+    ok(rlxGroupStart());
+    ok(sum(world.ranks[3], 6));
+    ok(rlxGroupEndAsync(&work));
+    rlxWorkWait(work, 0);
+    ok(rlxWorkFree(work));
+    ok(rlxCommSetTimeout(world.ranks[0].comm, 0.4));
+    finish(world.ranks[0], sum(world.ranks[0], 6));
     for (const Rank &r : world.ranks)
         await_error(r.comm);
     const std::string log = testing::internal::GetCapturedStderr();
