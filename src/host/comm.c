@@ -8,7 +8,7 @@
 #include <math.h>
 #include <rlx/info.h>
 
-/* When the bootstrap breaks, the watch gets this long to say whose loss that was. */
+/* When the bootstrap breaks after init, the watch gets this long to say whose loss that was. */
 #define VERDICT_SECONDS 0.5
 
 static atomic_int live_comms;
@@ -50,12 +50,15 @@ rlxResult_t rlx_comm_check_room(size_t more)
 }
 
 /* Returns `result`, or the failure behind it. */
-static rlxResult_t find_cause(rlxComm_t comm, rlxResult_t result)
+static rlxResult_t find_cause(rlxComm_t comm, rlxResult_t result, double patience)
 {
     const bool broke = !comm->bootstrap.open || !comm->node.bootstrap->open;
-    const double deadline = rlx_now() + (broke && result == rlxRemoteError ? VERDICT_SECONDS : 0);
     if (result == rlxSuccess || !broke)
         return result;
+    if (result == rlxRemoteError && comm->bootstrap.failure.result == rlxRemoteError)
+        rlx_error_raise(
+            &comm->bootstrap.failure); /* a neighbour that left may only have heard it */
+    const double deadline = rlx_now() + (result == rlxRemoteError ? patience : 0);
     while (!rlx_health_is_stopped(&comm->health) && rlx_now() < deadline)
         rlx_sleep(1e-3);
     return rlx_health_fail(&comm->health, result);
@@ -84,7 +87,7 @@ static rlxResult_t open_parts(rlxComm_t comm)
                                 rlx_node_open(&comm->node, &comm->roster, b, &comm->settings)));
     rlx_health_init(&comm->health, &comm->node);
     b->stop = NULL; /* it was a parent's */
-    RLX_TRY(find_cause(comm, open_sides(comm)));
+    RLX_TRY(find_cause(comm, open_sides(comm), 0));
     b->timeout = INFINITY; /* the watch keeps the time from here on */
     rlx_watch_tend(comm->watch, true);
     return rlxSuccess;
@@ -168,7 +171,7 @@ void rlx_comm_before_exchange(rlxComm_t comm) { rlx_watch_begin_setup(comm->watc
 rlxResult_t rlx_comm_after_exchange(rlxComm_t comm, rlxResult_t result)
 {
     rlx_watch_end_setup(comm->watch);
-    return rlx_health_report(&comm->health, find_cause(comm, result));
+    return rlx_health_report(&comm->health, find_cause(comm, result, VERDICT_SECONDS));
 }
 
 rlxResult_t rlxCommGetAsyncError(rlxComm_t comm, rlxResult_t *error)

@@ -75,7 +75,10 @@ void rlx_losses_broke(rlx_watch *w, rlx_wire *wire, int errnum)
     const bool unanswered = errnum == ETIMEDOUT || errnum == EHOSTUNREACH || errnum == ENETUNREACH;
     if (is_out(w) || w->fates[wire->rank] != RLX_FATE_PRESENT)
         return;
-    if (wire->regular || wire->has_status)
+    /* Its other end may have failed in init before it took the call. The bootstrap says why. */
+    if (wire->regular && !wire->has_status)
+        return;
+    if (wire->has_status)
         rlx_watch_lose(w, wire->rank, unanswered ? RLX_FATE_SILENT : RLX_FATE_ENDED);
     else if (unanswered)
         rlx_watch_lose(w, wire->rank, RLX_FATE_SILENT);

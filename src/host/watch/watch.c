@@ -82,10 +82,8 @@ static void on_opened(void *user, rlx_wire *wire)
     if (w->failed)
         tell_failure(w, wire);
     rlx_shrink_tell(w, wire);
-    if (w->leaving || !wire->regular) {
-        const rlx_note status = make_status(w);
-        rlx_wire_send(wire, &status);
-    }
+    const rlx_note status = make_status(w);
+    rlx_wire_send(wire, &status);
     if (rlx_fate_is_lost(w->fates[wire->rank]))
         rlx_wire_close(wire);
 }
