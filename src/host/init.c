@@ -30,6 +30,17 @@ static rlxResult_t split(rlx_init *init)
     return result;
 }
 
+/* If a rank dies at the end of init, that may succeed on some ranks only. This then fails on those.
+ */
+static bool all_have_made(rlxComm_t comm)
+{
+    rlx_comm_before_exchange(comm);
+    const rlxResult_t result = rlx_comm_after_exchange(
+        comm, rlx_bootstrap_agree(&comm->bootstrap, "rlxCommShrink", rlxSuccess));
+    atomic_store(&comm->health.reported, false);
+    return result == rlxSuccess;
+}
+
 static rlxResult_t shrink(rlx_init *init)
 {
     rlxComm_t parent = init->parent;
@@ -48,8 +59,14 @@ static rlxResult_t shrink(rlx_init *init)
     const rlxResult_t result = create(
         init, &b,
         rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks, &init->settings, false));
+    if (!parent->watch)
+        return result;
+
+    /* If this takes back a success, rlx_init_run() destroys the communicator. */
     rlx_error error = {0};
-    rlx_error_keep(&error, parent->watch ? rlx_watch_end_shrink(parent->watch, result) : result);
+    rlx_error_keep(&error,
+                   rlx_watch_end_shrink(parent->watch, result,
+                                        result == rlxSuccess && !all_have_made(*init->out)));
     rlx_health_report(&parent->health, rlx_health_check(&parent->health));
     return rlx_error_raise(&error);
 }

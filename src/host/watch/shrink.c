@@ -19,6 +19,9 @@
 /* When another rank fails while they join, for the news of it that uses the old ranks' numbers. */
 #define CAUSE_SECONDS 0.5
 
+/* For a rank that could not join to notice, clean up and say so. */
+#define RECALL_SECONDS 2.0
+
 static bool have_voters(rlx_watch *w)
 {
     if (!w->shrink.voters)
@@ -131,6 +134,7 @@ static void hear_go(rlx_watch *w, const rlx_ruling *go)
     rlx_shrink *s = &w->shrink;
     if (s->phase == RLX_SHRINK_VOTING && go->list == s->list && go->attempt >= s->first_attempt) {
         s->go = *go;
+        s->recalled = false;
         s->phase = RLX_SHRINK_JOINING;
     } else if (go->list == s->list || go->list == s->earlier_list) {
         /* It crossed a veto, and this rank's call is over. Unless it was left out of this one. */
@@ -149,6 +153,15 @@ static void hear_veto(rlx_watch *w, const rlx_ruling *veto)
     const tally t = count_ballots(w);
     if (!s->excluded[veto->author] || t.gone >= 0 || t.dissenter >= 0)
         fail_call(s, &veto->error);
+}
+
+static void hear_recall(rlx_shrink *s, const rlx_ruling *recall)
+{
+    if (recall->attempt != s->go.attempt || recall->list != s->go.list)
+        return;
+    s->recalled = true;
+    if (s->phase == RLX_SHRINK_JOINING)
+        fail_call(s, &recall->error);
 }
 
 /* Whether the ruling is news, which is then passed on. */
@@ -192,9 +205,8 @@ void rlx_shrink_hear(rlx_watch *w, const rlx_note *note)
         hear_go(w, ruling);
     else if (note->kind == RLX_NOTE_VETO)
         hear_veto(w, ruling);
-    else if (s->phase == RLX_SHRINK_JOINING && ruling->attempt == s->go.attempt &&
-             ruling->list == s->list)
-        fail_call(s, &ruling->error);
+    else
+        hear_recall(s, ruling);
     move_on(w, ruling->attempt + 1);
 }
 
@@ -347,7 +359,7 @@ static rlxResult_t begin(rlx_watch *w, const bool *excluded, const rlx_settings 
     s->earlier_list = s->list;
     s->list = rlx_mix_bytes(0, excluded, w->nranks);
     s->first_attempt = s->attempt;
-    s->refusal.result = rlxSuccess;
+    s->error.result = s->refusal.result = rlxSuccess;
     atomic_store(&s->stop, 0);
     vote(w, settings);
     if (s->phase == RLX_SHRINK_JOINING)
@@ -367,25 +379,37 @@ rlxResult_t rlx_watch_begin_shrink(rlx_watch *w, const bool *excluded, const rlx
     return result;
 }
 
-rlxResult_t rlx_watch_end_shrink(rlx_watch *w, rlxResult_t result)
+static rlxResult_t recall(rlx_watch *w, rlxResult_t result)
 {
     rlx_shrink *s = &w->shrink;
-    rlx_watch_lock();
+    rlx_error own = {0};
+    rlx_error_keep(&own, result);
+    own.cause = rlx_cause_of(own.cause.kind, RLX_NO_RANK, own.cause.origin, own.cause.status);
     for (const double began = w->now; result == rlxRemoteError && s->phase == RLX_SHRINK_JOINING &&
                                       w->now < began + CAUSE_SECONDS;)
         rlx_watch_pause(w->period);
-    if (result != rlxSuccess && s->phase == RLX_SHRINK_FAILED) {
-        result = rlx_error_raise(&s->error);
-    } else if (result != rlxSuccess) {
-        rlx_error own = {0};
-        rlx_error_keep(&own, result);
-        own.cause.blamed = 0; /* its ranks are numbered anew */
+
+    const bool is_own = s->phase == RLX_SHRINK_JOINING;
+    if (!s->recalled && s->error.result != rlxAborted)
         rule(w, RLX_NOTE_RECALL, s->go.attempt, s->list,
-             RLX_FAIL_FOR(rlxRemoteError, rlx_cause_from(w->rank, &own),
-                          "rlxCommShrink failed on rank %d; among the new ranks, %.400s", w->rank,
-                          own.message));
-        rlx_error_raise(&own);
-    }
+             is_own ? RLX_FAIL_FOR(rlxRemoteError, rlx_cause_from(w->rank, &own),
+                                   "rlxCommShrink failed on rank %d; among the new ranks, %.400s",
+                                   w->rank, own.message)
+                    : rlx_error_raise(&s->error));
+    return rlx_error_raise(is_own ? &own : &s->error);
+}
+
+rlxResult_t rlx_watch_end_shrink(rlx_watch *w, rlxResult_t result, bool in_doubt)
+{
+    rlx_shrink *s = &w->shrink;
+    rlx_watch_lock();
+    for (const double began = w->now;
+         in_doubt && !s->recalled && !w->fates[w->rank] && w->now < began + RECALL_SECONDS;)
+        rlx_watch_pause(w->period);
+    if (result != rlxSuccess)
+        result = recall(w, result);
+    else if (s->recalled)
+        result = rlx_error_raise(&s->error);
     s->phase = RLX_SHRINK_IDLE;
     rlx_watch_unlock();
     return result;

@@ -38,6 +38,7 @@ typedef struct {
     const bool *excluded;
     uint64_t list, earlier_list, first_attempt;
     rlx_ruling go;
+    bool recalled;
     rlx_error error;
     _Atomic uint64_t stop;
 

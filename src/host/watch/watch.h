@@ -42,8 +42,9 @@ int rlx_watch_list_lost(rlx_watch *w, int *ranks, int capacity);
 rlxResult_t rlx_watch_begin_shrink(rlx_watch *w, const bool *excluded, const rlx_settings *settings,
                                    rlx_ticket *ticket, const _Atomic uint64_t **stop);
 
-/* After a successful beginning. Passes on `result`, or what caused it. */
-rlxResult_t rlx_watch_end_shrink(rlx_watch *w, rlxResult_t result);
+/* After a successful beginning. Passes on a failed `result`, or what caused it. A success that
+ * other ranks may not share is `in_doubt`, and becomes a failure if they say so soon. */
+rlxResult_t rlx_watch_end_shrink(rlx_watch *w, rlxResult_t result, bool in_doubt);
 
 /* This rank's call was refused. Unless it calls again soon, ranks that wait for it are told. */
 void rlx_watch_refuse_shrink(rlx_watch *w, rlxResult_t result);
