@@ -105,7 +105,10 @@ static void on_closing_request(void *request, ucs_status_t status, void *net)
     rlx_ucp.request_free(request);
 }
 
-/* A graceful close would hang on a frozen peer, and cannot be turned into a forced one. */
+/* A graceful close would hang on a frozen peer, and cannot be turned into a forced one.
+ *
+ * An endpoint that is not ready goes with the worker. If it went first, the worker would answer
+ * the peer's wire-up from a second one, and over verbs UCX 1.13 would end the peer's process. */
 static void end_endpoints(rlx_ucx *ucx, bool force, double seconds)
 {
     const rlxNetSetup_t *setup = ucx->setup;
@@ -118,7 +121,7 @@ static void end_endpoints(rlx_ucx *ucx, bool force, double seconds)
     };
     for (int rank = 0; rank < setup->nranks; rank++) {
         const rlx_ucx_peer *peer = ucx->peers[rank];
-        if (!peer || !peer->endpoint || (!force && (!peer->unflushed || peer->status != UCS_OK)))
+        if (!peer || !peer->ready || (!force && (!peer->unflushed || peer->status != UCS_OK)))
             continue;
         ucs_status_ptr_t request =
             (force ? rlx_ucp.ep_close_nbx : rlx_ucp.ep_flush_nbx)(peer->endpoint, &param);
