@@ -1,4 +1,4 @@
-if(RLX_HAVE_CUDA AND CMAKE_CXX_COMPILER AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/simgpu/CMakeLists.txt)
+if(RLX_HAVE_CUDA AND CMAKE_CXX_COMPILER)
   add_subdirectory(simgpu)
 endif()
 if(NOT RLX_HAVE_GTEST)
@@ -7,6 +7,9 @@ endif()
 
 # Tests talk over loopback only.
 set(RLX_TEST_ENV RLX_SOCKET_IFNAME=lo)
+if(RLX_SANITIZE MATCHES thread)
+  list(APPEND RLX_TEST_ENV UCX_MEM_EVENTS=no) # its hooks on munmap fight the sanitizer's
+endif()
 
 # rlx_add_test(<name> COMMAND <word>... [LABELS <label>...] [ENV <NAME=value>...] [TIMEOUT <s>])
 # Exit status 77 means that hardware, a privilege or an optional dependency is absent.
@@ -30,8 +33,7 @@ function(rlx_add_gtest name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
 endfunction()
 
-foreach(folder support fold algos unit api life control failures net cluster driver kernel programs project)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+foreach(folder support fold algos unit api life control failures net cluster driver kernel programs
+               project)
+  add_subdirectory(${folder})
 endforeach()

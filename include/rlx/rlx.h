@@ -432,7 +432,8 @@ RLX_API rlxResult_t rlxWorkFree(rlxWork_t work);
 /** Allocate memory that every rank on the node has mapped, so that calls on it skip a copy. All
  * ranks call this in the same order with equal arguments, outside any group, and it waits for
  * them. Device memory may wait for running kernels, as cudaMalloc does. The memory is aligned to
- * 256 bytes and is not cleared. If one rank fails, all do, and `comm` stays usable. */
+ * 256 bytes and is not cleared. If one rank fails, all do, and `comm` stays usable, unless it was
+ * the network that would not register the memory. */
 RLX_API rlxResult_t rlxSymAlloc(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm);
 
 /** Return symmetric memory for reuse, once this rank's calls on it are done. All ranks free the

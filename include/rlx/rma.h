@@ -15,9 +15,10 @@
  *                             rlxGroupEndAsync(), when its work has finished, and puts have landed.
  *   RLX_STREAM_HOST_DEFERRED  All of it holds after the next flush, and nothing before.
  *
- * A group does not hold back these calls: they start at once. Host calls that are not separated by
- * a flush may take effect in any order. Data that has landed is seen by whoever learns of that
- * afterwards, through a barrier, a signal or a message. Any threads may make host calls at once. */
+ * A group does not hold back these calls: they start at once, even if it is then refused. Host
+ * calls that are not separated by a flush may take effect in any order. Data that has landed is
+ * seen by whoever learns of that afterwards, through a barrier, a signal or a message. Any threads
+ * may make host calls at once. */
 #ifndef RLX_RMA_H
 #define RLX_RMA_H
 

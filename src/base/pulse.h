@@ -8,7 +8,8 @@
 #include "base/call.h"
 #include "base/link.h"
 
-#define RLX_HISTORY 16
+/* More than a rank that only sends can run ahead of its peers on a node. */
+#define RLX_HISTORY 256
 
 /* Where blocks vary, the signature has 0 bytes, so that it is the same on all ranks. */
 typedef struct {

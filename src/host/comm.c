@@ -145,6 +145,7 @@ rlxResult_t rlx_comm_refuse_entry(rlxComm_t comm, const char *function)
 
 rlxResult_t rlx_comm_refuse_failed(rlxComm_t comm)
 {
+    rlx_station_halt(comm->engine.station);
     const rlxResult_t result = rlx_health_explain(&comm->health);
     return atomic_exchange(&comm->health.reported, true)
                ? rlx_error_classify(result, rlxErrorFailedEarlier)

@@ -27,7 +27,7 @@ rlxResult_t rlx_comm_drain(rlxComm_t comm)
     if (comm->gpu)
         RLX_TRY(rlx_health_fail(&comm->health, rlx_gpu_drain(comm)));
     if (comm->engine.station)
-        RLX_TRY(rlx_station_flush(comm->engine.station));
+        RLX_TRY(rlx_station_send_off(comm->engine.station));
     return rlx_health_check(&comm->health);
 }
 

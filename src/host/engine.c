@@ -58,8 +58,6 @@ void rlx_engine_close(rlx_engine *engine)
     while (atomic_load(&engine->finishing))
         rlx_sleep(50e-6);
     rlx_background_stop(engine);
-    if (engine->health && atomic_load(&engine->health->node->board->stop))
-        rlx_messenger_shut(&engine->executor.messenger);
     rlx_executor_close(&engine->executor);
     if (engine->health && engine->bell_socket >= 0)
         close(engine->bell_socket);
@@ -125,6 +123,7 @@ static void wait_for_borrowers(const rlx_node *node)
 static void fail_queued_tasks(rlx_engine *engine)
 {
     rlx_messenger_shut(&engine->executor.messenger);
+    rlx_station_halt(atomic_load(&engine->station));
     release(engine);
     wait_for_borrowers(engine->health->node);
     claim(engine);

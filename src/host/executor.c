@@ -31,7 +31,7 @@ rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node 
     if (node->roster->layout.nodes > 1)
         result = rlx_bootstrap_agree(b, "sharing memory", result);
     if (node->roster->layout.nodes > 1 && result == rlxSuccess)
-        result = rlx_messenger_open(&x->messenger, b, node->roster, settings, geometry);
+        result = rlx_messenger_open(&x->messenger, b, node, settings, geometry);
     RLX_TRY(result);
     x->scratch = aligned_alloc(RLX_LINE, geometry->slot_bytes[RLX_LINK_MAIN] *
                                              rlx_geometry_batch(geometry) * RLX_MAX_WIDENING);

@@ -2,6 +2,7 @@
 
 #include "host/comm.h"
 #include "host/observe/trace.h"
+#include "host/rma/station.h"
 
 #include <string.h>
 
@@ -208,6 +209,19 @@ static rlxResult_t queue_stream_tasks(group *g)
     return rlxSuccess;
 }
 
+/* Those have started already, and their buffers are about to be the caller's again. */
+static rlxResult_t finish_one_sided(const group *g, rlxResult_t refusal)
+{
+    rlx_error kept = {0};
+    rlx_error_keep(&kept, refusal);
+    for (size_t i = 0; i < g->tasks.count; i++) {
+        const rlx_task *task = &g->tasks.at[i];
+        if (task->flushes && rlx_is_p2p(task->kind) && task->comm->engine.station)
+            rlx_station_flush(task->comm->engine.station);
+    }
+    return rlx_error_raise(&kept);
+}
+
 /* Inits come first: they make driver calls that may wait for a kernel that is waiting. */
 static rlxResult_t start(group *g, rlxWork_t *work)
 {
@@ -222,6 +236,7 @@ static rlxResult_t start(group *g, rlxWork_t *work)
         result = queue_stream_tasks(g);
     if (result == rlxSuccess)
         return rlx_work_start(g->tasks.at, g->tasks.count, work);
+    result = finish_one_sided(g, result);
     rlx_tasks_free(g->tasks.at, g->tasks.count);
     return result;
 }

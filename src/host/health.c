@@ -54,8 +54,10 @@ static rlxResult_t report_stop(const rlx_node *node, uint64_t stop)
 
     const rlx_fault *fault = &seat->faults[channel];
     if (fault->result == rlxTimeout)
-        return RLX_FAIL(rlxTimeout, "rank %d waited %g s (RLX_TIMEOUT) in rlxWaitSignal", rank,
-                        1e-9 * (double)fault->timeout_ns);
+        return RLX_FAIL(
+            rlxTimeout,
+            "rank %d waited %g s (RLX_TIMEOUT) for a signal or a one-sided call on a stream", rank,
+            1e-9 * (double)fault->timeout_ns);
     rlx_error found = {0};
     rlx_error_keep(&found, rlx_report_mismatch(rank, fault->mine, fault->peer, fault->theirs));
     see_from(node->roster, &found.cause);

@@ -47,9 +47,10 @@ rlxResult_t rlx_heap_plan(rlx_heap *heap, const char *function, uint64_t bytes, 
     uint64_t held = 0;
     *growth = 0;
     if (bytes > limit)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "%s: %llu bytes is over the heap's limit of %llu (RLX_HEAP_SIZE)",
-                             function, (unsigned long long)bytes, (unsigned long long)limit);
+        return RLX_REFUSE_AS(
+            rlxErrorInvalidBuffer,
+            "%s: %llu bytes is over the limit of %llu for the heap (RLX_HEAP_SIZE)", function,
+            (unsigned long long)bytes, (unsigned long long)limit);
     pthread_mutex_lock(&heap->lock);
     const bool reserved = RLX_RESERVE(heap->allocations, 1),
                fits = find_gap(heap, rlx_max(bytes, 1), place);

@@ -33,7 +33,7 @@ rlxResult_t rlx_courier_open(rlx_courier *c, rlx_bootstrap *b, const rlx_node *n
     RLX_TRY(rlx_bootstrap_agree(b, "opening links for one-sided calls",
                                 rlx_host_links_open(&c->links, node, &geometry, true)));
     if (node->roster->layout.nodes > 1)
-        RLX_TRY(rlx_messenger_open(&c->messenger, b, node->roster, settings, &geometry));
+        RLX_TRY(rlx_messenger_open(&c->messenger, b, node, settings, &geometry));
     c->streams = calloc(count, sizeof *c->streams);
     c->unsealed = calloc(count, sizeof *c->unsealed);
     return c->streams && c->unsealed ? rlxSuccess : RLX_NO_MEMORY("links");

@@ -209,12 +209,12 @@ rlxResult_t rlx_gateway_poll(rlx_gateway *g, bool *moved)
     return rlx_messenger_flush(&g->messenger);
 }
 
-rlxResult_t rlx_gateway_open(rlx_gateway *g, rlx_bootstrap *b, const rlx_roster *roster,
+rlxResult_t rlx_gateway_open(rlx_gateway *g, rlx_bootstrap *b, const rlx_node *node,
                              const rlx_settings *settings, const rlx_geometry *geometry)
 {
     g->geometry = *geometry;
-    g->channel_bytes = cell_at(g, 0, (size_t)roster->nranks * RLX_LINK_CLASSES);
-    RLX_TRY(rlx_messenger_open(&g->messenger, b, roster, settings, geometry));
+    g->channel_bytes = cell_at(g, 0, (size_t)node->roster->nranks * RLX_LINK_CLASSES);
+    RLX_TRY(rlx_messenger_open(&g->messenger, b, node, settings, geometry));
     g->messenger.hooks = (rlx_messenger_hooks){find_landing, on_finished, g};
     g->channels = calloc(geometry->channels, sizeof *g->channels);
     if (!g->channels)

@@ -40,7 +40,7 @@ typedef struct {
 
 /* Collective, with the rank's context current. A gateway of all zeros may be closed, and so may one
  * whose opening failed. It must not move in memory. */
-rlxResult_t rlx_gateway_open(rlx_gateway *g, rlx_bootstrap *b, const rlx_roster *roster,
+rlxResult_t rlx_gateway_open(rlx_gateway *g, rlx_bootstrap *b, const rlx_node *node,
                              const rlx_settings *settings, const rlx_geometry *geometry);
 void rlx_gateway_close(rlx_gateway *g);
 

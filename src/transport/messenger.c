@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 
-#include <math.h>
 #include <string.h>
 
 #define LEAST_ALLOWANCE (2 * RLX_KIB)
@@ -13,7 +12,7 @@
 #define VERDICT_SECONDS 2
 
 /* A live peer takes what was sent much sooner, even between its calls. */
-#define MOST_PATIENCE 60
+#define PATIENCE_SECONDS 60
 
 static uint64_t price(size_t bytes) { return bytes + sizeof(rlx_parcel); }
 
@@ -224,15 +223,22 @@ static void on_lost(void *user, int rank, int status, const char *reason)
         rlx_messenger_need(m, peer);
 }
 
-rlxResult_t rlx_messenger_open(rlx_messenger *m, rlx_bootstrap *b, const rlx_roster *roster,
+static int has_stopped(void *user) { return atomic_load(((const rlx_messenger *)user)->stop) != 0; }
+
+rlxResult_t rlx_messenger_open(rlx_messenger *m, rlx_bootstrap *b, const rlx_node *node,
                                const rlx_settings *settings, const rlx_geometry *geometry)
 {
     const size_t budget = settings->net_bytes / 2;
-    m->roster = roster;
+    const rlx_roster *roster = m->roster = node->roster;
+    m->stop = &node->board->stop;
+    m->depth = geometry->depth;
     m->links_per_peer = RLX_LINK_CLASSES * geometry->channels;
     m->allowance = rlx_min(rlx_max(budget / (roster->nranks - 1), LEAST_ALLOWANCE), MOST_ALLOWANCE);
-    m->network.setup =
-        (rlxNetSetup_t){.user = m, .receive = on_receive, .done = on_done, .lost = on_lost};
+    m->network.setup = (rlxNetSetup_t){.user = m,
+                                       .receive = on_receive,
+                                       .done = on_done,
+                                       .lost = on_lost,
+                                       .abandoned = has_stopped};
     RLX_TRY(rlx_network_open(&m->network, b, settings));
 
     m->peers = calloc(roster->nranks, sizeof(rlx_net_peer *));
@@ -240,7 +246,7 @@ rlxResult_t rlx_messenger_open(rlx_messenger *m, rlx_bootstrap *b, const rlx_ros
         return RLX_NO_MEMORY("links to other nodes");
     RLX_TRY(rlx_depot_open(&m->depot, geometry->slot_bytes[RLX_LINK_MAIN], budget));
     RLX_TRY(rlx_messenger_register(m, m->depot.pool, m->depot.pool_bytes, &m->depot.region));
-    m->patience = fmin(settings->timeout, MOST_PATIENCE);
+    m->patience = PATIENCE_SECONDS;
     return rlxSuccess;
 }
 
@@ -248,7 +254,7 @@ void rlx_messenger_shut(rlx_messenger *m) { rlx_network_shut(&m->network, 0); }
 
 void rlx_messenger_close(rlx_messenger *m)
 {
-    rlx_network_shut(&m->network, m->patience);
+    rlx_network_shut(&m->network, m->stop && !has_stopped(m) ? m->patience : 0);
     for (int rank = 0; m->peers && rank < m->roster->nranks; rank++) {
         if (m->peers[rank])
             free(m->peers[rank]->reason);
@@ -347,8 +353,9 @@ rlxResult_t rlx_messenger_send(rlx_messenger *m, rlx_net_link *link, rlx_parcel 
 const rlx_parcel *rlx_messenger_peek(rlx_messenger *m, rlx_net_link *link)
 {
     const rlx_parcel *first = link->arrivals;
-    if (link->fetched < link->offered) {
-        link->fetched = link->offered;
+    const uint64_t wanted = rlx_min(link->offered, link->next_in + m->depth);
+    if (link->fetched < wanted) {
+        link->fetched = wanted;
         write_note(m, link, RLX_NET_FETCH, link->fetched);
     }
     if (first && first->envelope.number == link->next_in && !first->held_up)

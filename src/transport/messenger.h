@@ -9,8 +9,8 @@
 #include "base/link.h"
 #include "base/traffic.h"
 #include "transport/network.h"
+#include "transport/node.h"
 #include "transport/parcel.h"
-#include "transport/roster.h"
 
 typedef struct {
     rlx_parcel *head, *tail;
@@ -56,8 +56,10 @@ typedef struct {
     rlx_network network;
     rlx_depot depot;
     const rlx_roster *roster;
+    const _Atomic uint64_t *stop; /* the board's */
     rlx_messenger_hooks hooks;
     unsigned links_per_peer;
+    unsigned depth; /* slices of one link that may be fetched and not yet consumed */
     uint64_t allowance;
     double patience; /* for closing */
 
@@ -76,10 +78,10 @@ typedef struct {
 
 /* Collective. A messenger of all zeros may be closed, and so may one whose opening failed. It must
  * not move in memory. */
-rlxResult_t rlx_messenger_open(rlx_messenger *m, rlx_bootstrap *b, const rlx_roster *roster,
+rlxResult_t rlx_messenger_open(rlx_messenger *m, rlx_bootstrap *b, const rlx_node *node,
                                const rlx_settings *settings, const rlx_geometry *geometry);
 
-/* Gives what has been sent the time to get away, unless the messenger has been shut. */
+/* Gives what has been sent the time to get away, unless the node stops. */
 void rlx_messenger_close(rlx_messenger *m);
 
 /* Drops everything. The network touches no borrowed memory after this, and only closing is left. */

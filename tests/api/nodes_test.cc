@@ -205,6 +205,25 @@ TEST_P(Nodes, LittleArrivesBeforeItIsWanted)
     ok(finish(sender, work));
 }
 
+/* Rank 1 keeps looking at its link from rank 0, but cannot pass anything on. */
+TEST_P(Nodes, ARankThatIsHeldUpFetchesNoMore)
+{
+    Shape s = shuffled("011");
+    s.config.algo = "ring";
+    s.config.zeroCopy = 0;
+    World world(s);
+    const Call call(world, {Kind::broadcast, 500000});
+    world.threaded([&](Rank &r) {
+        if (r.rank == 2) {
+            std::this_thread::sleep_for(300ms);
+            EXPECT_LE(shuffler_.delivered, static_cast<size_t>(world.shape.config.netBuffBytes));
+        }
+        call.post(r);
+    });
+    world.sync();
+    call.verify();
+}
+
 /* More peers are late than a GPU's outbox has slots, and they wait for the last one. */
 TEST_P(Nodes, LatePeersHoldUpNoOther)
 {

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <random>
 #include <thread>
+#include <utility>
 
 namespace rlxtest {
 namespace {
@@ -403,9 +404,62 @@ TEST(Target, ChecksWhatItIsSentAndIsNamedWhenItHasGone)
     }
 }
 
+TEST(Target, MayGoAfterItsLastSignalOrMessage)
+{
+    Shape shape(2, Side::host);
+    shape.nodes = "01";
+    shape.symmetric = true;
+    World world(shape);
+    world.threaded([&](Rank &r) {
+        uint64_t *word = world.put(r, std::vector<uint64_t>(1));
+        Bytes message(200000, r.rank == 1 ? 9 : 0);
+        rlxMailbox_t box;
+        ok(rlxMailboxCreate(&box, nullptr, 0, nullptr, r.comm));
+        if (r.rank == 1) {
+            ok(rlxWaitSignal(word, 1, r.comm, r.stream));
+            ok(rlxMessageSend(message.data(), message.size(), 0, 0, box, r.comm));
+        } else {
+            ok(rlxPutSignal(nullptr, nullptr, 0, word, 1, 1, r.comm, r.stream));
+            ok(rlxMessageRecv(message.data(), message.size(), 1, 0, nullptr, box, r.comm));
+            EXPECT_EQ(message.back(), 9);
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        }
+        ok(rlxCommDestroy(std::exchange(r.comm, nullptr)));
+    });
+}
+
+TEST(Target, ARefusedGroupStillCompletesItsGets)
+{
+    Shape shape(2, Side::host);
+    shape.nodes = "01";
+    shape.symmetric = true;
+    World world(shape);
+    const Rank &r = world.ranks[0];
+    char got = 0;
+    *world.ranks[1].memory = 5;
+    ok(rlxGroupStart());
+    ok(rlxGet(&got, r.memory, 1, 1, r.comm, r.stream));
+    EXPECT_EQ(rlxGet(&got, r.memory, 1, 2, r.comm, r.stream), rlxInvalidArgument);
+    EXPECT_TRUE(fails(rlxGroupEnd(), rlxInvalidArgument, {"peer 2"}));
+    EXPECT_EQ(got, 5);
+}
+
 #ifdef RLXTEST_CUDA
 
-TEST(OneSidedGraph, ReplaysAPutAndAGet)
+TEST(OnAStream, AnUnmappedGpuIsRefusedWithOneQueue)
+{
+    Shape shape(2, Side::device);
+    shape.config.p2pDisable = 1;
+    shape.symmetric = true;
+    World world(shape);
+    const Rank &r = world.ranks[0];
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    EXPECT_TRUE(fails(rlxPut(r.memory, r.memory, 8, 1, r.comm, r.stream), rlxInvalidUsage,
+                      {"CUDA_DEVICE_MAX_CONNECTIONS"}));
+    unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
+}
+
+TEST(OnAStream, ReplaysAPutAndAGet)
 {
     for (const char *nodes : {"0", "01"}) {
         Shape shape(2, Side::device);

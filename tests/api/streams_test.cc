@@ -179,6 +179,8 @@ TEST(Graph, DestroyedGraphsAndFinishedLaunchesGiveTheirPinnedMemoryBack)
         ok(barriers(90));
     world.sync();
     EXPECT_TRUE(fails(barriers(1000), rlxSystemError, {"RLX_WORK_BUFFSIZE"}));
+    for (const Rank &r : world.ranks)
+        EXPECT_NE(rlxCommFinalize(r.comm), rlxSuccess);
 }
 
 TEST(Graph, AnotherCommunicatorMayComeAndGoDuringACapture)

@@ -294,6 +294,7 @@ protected:
     {
         Shape s(2, GetParam());
         s.default_links = true;
+        s.fused = true; /* the ranks then read each other's buffers, which halves the time */
         s.memory = (size_t{1} << 31) + 4096;
         return s;
     }

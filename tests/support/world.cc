@@ -1,5 +1,9 @@
 #include "support/world.h"
 
+#ifdef RLXTEST_MPI
+#include <rlx/mpi.h>
+#endif
+
 #include <cstring>
 #include <spawn.h>
 #include <stdexcept>
@@ -39,6 +43,37 @@ rlxUniqueId unspell(const std::string &text)
         id.internal[i] = static_cast<char>((text.at(2 * i) - 'a') * 16 + text.at(2 * i + 1) - 'a');
     return id;
 }
+
+#ifdef RLXTEST_MPI
+/* With RLXTEST_MPI_NETWORK set, all of this process's ranks talk through its one MPI rank. */
+class MpiNetwork : public testing::Environment {
+public:
+    static inline const rlxNet_t *in_use = nullptr;
+
+    void SetUp() override
+    {
+        int level;
+        if (!getenv("RLXTEST_MPI_NETWORK"))
+            return;
+        MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+        ok(rlxNetCreateMPI(&net_, MPI_COMM_WORLD));
+        in_use = &net_;
+    }
+
+    void TearDown() override
+    {
+        if (!in_use)
+            return;
+        EXPECT_EQ(rlxNetDestroyMPI(&net_), rlxSuccess);
+        MPI_Finalize();
+    }
+
+private:
+    rlxNet_t net_ = {};
+};
+
+const testing::Environment *const mpi_network = testing::AddGlobalTestEnvironment(new MpiNetwork);
+#endif
 
 void default_to(int &field, int value)
 {
@@ -143,6 +178,10 @@ World::World(const Shape &wanted) : shape(wanted)
         default_to(shape.config.deviceBuffBytes, std::max(1, shape.nranks - 1) * (128 << 10));
     }
 
+#ifdef RLXTEST_MPI
+    if (!shape.config.network)
+        shape.config.network = MpiNetwork::in_use;
+#endif
     if (shape.nodes.empty() && getenv("RLXTEST_NODES"))
         shape.nodes = getenv("RLXTEST_NODES");
 

@@ -21,7 +21,7 @@ RLX_DEVICE void wait_for_signal(const rlx_signal_args &args)
             continue;
         if (load_relaxed(args.stop))
             return;
-        const uint64_t patience = args.patience_at ? load_relaxed(args.patience_at) : INT64_MAX;
+        const uint64_t patience = load_relaxed(args.patience_at);
         if (static_cast<int64_t>(now_ns() - since) > static_cast<int64_t>(patience))
             return report_signal_timeout(args, patience);
     }

@@ -65,6 +65,13 @@ static rlxResult_t copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream
     return to == from ? rlxSuccess : RLX_CU(MemcpyAsync, to, from, bytes, stream);
 }
 
+static uint64_t patience_address(rlxComm_t comm)
+{
+    rlx_gpu_show_timeout(comm);
+    return comm->gpu->board.device +
+           ((char *)&rlx_node_own_seat(&comm->node)->patience_ns - comm->node.segment->base);
+}
+
 static rlxResult_t hand_over(rlxComm_t comm, const rlx_gpu_transfer *t, CUstream stream)
 {
     const CUdeviceptr at = comm->gpu->desk.device;
@@ -72,7 +79,8 @@ static rlxResult_t hand_over(rlxComm_t comm, const rlx_gpu_transfer *t, CUstream
                             .store_at = at + offsetof(desk, posted),
                             .store = 1,
                             .wait_at = at + offsetof(desk, done),
-                            .wait_for = 1};
+                            .wait_for = 1,
+                            .patience_at = patience_address(comm)};
     memcpy(args.request, t, sizeof *t);
     RLX_TRY(RLX_CU(LaunchHostFunc, stream, announce, comm));
     return rlx_launch_signal(&comm->gpu->runner, args, stream);
@@ -100,15 +108,12 @@ static rlxResult_t queue_transfer(rlxComm_t comm, const rlx_gpu_transfer *t, CUs
         return rlxSuccess; /* following the last call is all that it takes */
 
     const CUdeviceptr mapped = rlx_gpu_map(comm, t->spot);
-    if (t->kind == RLX_GPU_WAIT) {
-        const uint64_t patience =
-            runner->me.faults - offsetof(rlx_seat, faults) + offsetof(rlx_seat, patience_ns);
-        rlx_gpu_show_timeout(comm);
-        return rlx_launch_signal(
-            runner,
-            (rlx_signal_args){.wait_at = mapped, .wait_for = t->own, .patience_at = patience},
-            stream);
-    }
+    if (t->kind == RLX_GPU_WAIT)
+        return rlx_launch_signal(runner,
+                                 (rlx_signal_args){.wait_at = mapped,
+                                                   .wait_for = t->own,
+                                                   .patience_at = patience_address(comm)},
+                                 stream);
     if (t->kind == RLX_GPU_SIGNAL)
         return mapped ? rlx_launch_signal(
                             runner, (rlx_signal_args){.store_at = mapped, .store = t->own}, stream)
@@ -119,9 +124,26 @@ static rlxResult_t queue_transfer(rlxComm_t comm, const rlx_gpu_transfer *t, CUs
                                   : copy(t->own, mapped, t->bytes, stream);
 }
 
+/* The target's copy has to pass a kernel there that may be waiting for it. */
+static rlxResult_t check_relay(rlxComm_t comm, int peer)
+{
+    static const char *const obstacles[] = {"CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING"};
+    for (size_t i = 0; i < RLX_COUNT_OF(obstacles); i++) {
+        const char *value = getenv(obstacles[i]);
+        if (value && strcmp(value, "1") == 0)
+            return RLX_FAIL(rlxInvalidUsage,
+                            "rank %d cannot map the GPU of rank %d, and one-sided calls to such a "
+                            "GPU would deadlock under %s=1: unset it",
+                            comm->roster.rank, peer, obstacles[i]);
+    }
+    return rlxSuccess;
+}
+
 static rlxResult_t queue_in_order(rlxComm_t comm, const rlx_gpu_transfer *t, CUstream stream)
 {
     rlx_capture capture;
+    if (t->kind != RLX_GPU_FLUSH && !rlx_gpu_map(comm, t->spot))
+        RLX_TRY(check_relay(comm, t->spot.rank));
     RLX_TRY(rlx_launch_find_capture(&stream, 1, &capture));
     RLX_TRY(rlx_launch_follow_last(&comm->gpu->runner, stream, capture));
     RLX_TRY(queue_transfer(comm, t, stream));

@@ -79,7 +79,7 @@ static void fail_communicator(void *comm, rlxResult_t result)
 static rlxResult_t open_gateway(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
-    RLX_TRY(rlx_gateway_open(&side->gateway, &comm->bootstrap, &comm->roster, &comm->settings,
+    RLX_TRY(rlx_gateway_open(&side->gateway, &comm->bootstrap, &comm->node, &comm->settings,
                              &side->links.geometry));
     if (comm->roster.rank == 0)
         RLX_INFO(
@@ -188,7 +188,7 @@ static void close_gateway(rlxComm_t comm)
     rlx_gpu_side *side = comm->gpu;
     const bool drained = rlx_proxy_drain(&side->proxy, comm->timeout);
     rlx_proxy_detach(&side->proxy);
-    if (!drained || atomic_load(&comm->node.board->stop))
+    if (!drained)
         rlx_messenger_shut(&side->gateway.messenger);
     rlx_gateway_close(&side->gateway);
     rlx_holders_drop(side->graph_holders);

@@ -15,13 +15,17 @@ static rlx_record address(rlx_record_kind kind, rlx_spot spot, size_t bytes)
     return (rlx_record){kind, spot.memory, spot.segment, .bytes = bytes, .word = spot.offset};
 }
 
+/* One whose caller waits for the reply leaves nothing for a flush to do. */
 static rlxResult_t write_request(rlx_station *s, rlx_record_kind kind, rlx_spot spot,
-                                 const void *payload, size_t bytes)
+                                 const void *payload, size_t bytes, bool awaited)
 {
     void *room;
     RLX_TRY(rlx_station_reserve(s, spot.rank, RLX_REQUESTS, bytes, &room));
     memcpy(room, payload, bytes);
-    rlx_station_request(s, spot.rank, address(kind, spot, bytes));
+    if (awaited)
+        rlx_courier_commit(&s->courier, spot.rank, RLX_REQUESTS, address(kind, spot, bytes));
+    else
+        rlx_station_request(s, spot.rank, address(kind, spot, bytes));
     return rlxSuccess;
 }
 
@@ -39,7 +43,7 @@ static rlxResult_t put_as_records(rlx_station *s, rlx_spot to, const char *from,
 {
     for (size_t piece; bytes; from += piece, to.offset += piece, bytes -= piece) {
         piece = rlx_min(bytes, RLX_RECORD_ROOM);
-        RLX_TRY(write_request(s, RLX_RECORD_PUT, to, from, piece));
+        RLX_TRY(write_request(s, RLX_RECORD_PUT, to, from, piece, false));
     }
     return rlxSuccess;
 }
@@ -50,7 +54,7 @@ static rlxResult_t get_as_records(rlx_station *s, rlx_spot from, char *to, size_
     unsigned left = 0;
     for (uint64_t piece; bytes; to += piece, from.offset += piece, bytes -= piece) {
         piece = rlx_min(bytes, RLX_RECORD_ROOM);
-        RLX_TRY(write_request(s, RLX_RECORD_GET, from, &piece, sizeof piece));
+        RLX_TRY(write_request(s, RLX_RECORD_GET, from, &piece, sizeof piece, blocking));
         RLX_TRY(expect_reply(s, from.rank, (rlx_fetch){to, piece, blocking ? &left : NULL}));
     }
     return rlx_station_wait_for_zero(s, &left, from.rank, "a get");
@@ -106,7 +110,7 @@ static rlxResult_t put_signal(rlx_station *s, rlx_spot to, const void *from, siz
     } else {
         RLX_TRY(put_as_records(s, to, from, bytes));
     }
-    RLX_TRY(write_request(s, RLX_RECORD_SIGNAL, signal, &value, sizeof value));
+    RLX_TRY(write_request(s, RLX_RECORD_SIGNAL, signal, &value, sizeof value, false));
     rlx_courier_seal(&s->courier);
     return rlxSuccess;
 }
@@ -123,7 +127,7 @@ static rlxResult_t send_atomic(rlx_station *s, rlx_spot at, const rlx_atomic *at
                                bool blocking)
 {
     unsigned left = 0;
-    RLX_TRY(write_request(s, RLX_RECORD_ATOMIC, at, atomic, sizeof *atomic));
+    RLX_TRY(write_request(s, RLX_RECORD_ATOMIC, at, atomic, sizeof *atomic, blocking && old));
     if (old)
         RLX_TRY(expect_reply(s, at.rank, (rlx_fetch){old, atomic->bytes, blocking ? &left : NULL}));
     return rlx_station_wait_for_zero(s, &left, at.rank, "an atomic's result");

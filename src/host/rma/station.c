@@ -161,6 +161,15 @@ static rlxResult_t settle(rlx_station *s, rlxResult_t result)
     return result;
 }
 
+void rlx_station_halt(rlx_station *s)
+{
+    if (!s)
+        return;
+    pthread_mutex_lock(&s->lock);
+    rlx_messenger_shut(&s->courier.messenger);
+    pthread_mutex_unlock(&s->lock);
+}
+
 rlxResult_t rlx_station_poll(rlx_station *s, bool *moved)
 {
     const rlxResult_t result = rlx_health_check(&s->comm->health);
@@ -229,6 +238,7 @@ rlxResult_t rlx_station_wait(rlx_station *s, bool (*is_over)(void *arg), void *a
         if (!moved)
             rlx_waiter_idle(&waiter, INFINITY);
         pthread_mutex_lock(&s->lock);
+        result = rlx_health_check(&s->comm->health); /* another thread may have shut the network */
     }
     rlx_waiter_reset(&waiter);
     return result == rlxSuccess ? rlx_health_check(&s->comm->health) : result;
@@ -289,6 +299,19 @@ rlxResult_t rlx_station_flush(rlx_station *s)
     flush f = {s, take_ticket(s)};
     return rlx_station_leave(
         s, rlx_station_wait(s, is_flushed, &f, RLX_ANY_RANK, "the end of a flush"));
+}
+
+static bool has_sent_all(void *courier)
+{
+    return ((const rlx_courier *)courier)->messenger.unfinished == 0;
+}
+
+rlxResult_t rlx_station_send_off(rlx_station *s)
+{
+    RLX_TRY(rlx_station_enter(s));
+    rlx_courier_seal(&s->courier);
+    return rlx_station_leave(
+        s, rlx_station_wait(s, has_sent_all, &s->courier, RLX_ANY_RANK, "its messages to leave"));
 }
 
 rlxResult_t rlx_station_try_flush(rlx_station *s, uint64_t *ticket)
@@ -394,7 +417,7 @@ void rlx_station_close(rlx_station *s)
     if (!s)
         return;
     if (s->started) {
-        rlx_station_flush(s);
+        rlx_station_send_off(s);
         atomic_store(&s->closing, true);
         rlx_bell_wake(&own_seat(s)->service_bell);
         pthread_join(s->thread, NULL);

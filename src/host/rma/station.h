@@ -76,7 +76,7 @@ typedef struct rlx_station {
 /* Collective: gives the communicator a station, unless it has one. */
 rlxResult_t rlx_station_open(rlxComm_t comm);
 
-/* Finishes this rank's calls, unless the communicator has failed. Accepts NULL. */
+/* Sends off what is left, unless the communicator has failed. Accepts NULL. */
 void rlx_station_close(rlx_station *s);
 
 /* Returns the communicator's failure, or else takes the lock. */
@@ -85,12 +85,20 @@ rlxResult_t rlx_station_enter(rlx_station *s);
 /* Gives up the lock. A `result` that is not a refusal fails the communicator. Passes it on. */
 rlxResult_t rlx_station_leave(rlx_station *s, rlxResult_t result);
 
+/* For a call that is about to report the communicator's failure: after this, no earlier call's
+ * buffer is touched. Accepts NULL. */
+void rlx_station_halt(rlx_station *s);
+
 /* Completes all earlier calls. */
 rlxResult_t rlx_station_flush(rlx_station *s);
 
 /* The same without waiting: call it with the same ticket, at first 0, while it says rlxInProgress.
  * The engine's bell rings when that is worth doing again. */
 rlxResult_t rlx_station_try_flush(rlx_station *s, uint64_t *ticket);
+
+/* Waits until all that this rank has written has left. Unlike a flush, that needs no answer from a
+ * target, which may have had its last signal and gone. */
+rlxResult_t rlx_station_send_off(rlx_station *s);
 
 /* The rest need the lock. Those that wait let go of it meanwhile. */
 

@@ -1,0 +1,62 @@
+/* Streaming stores are chosen by timing, so only a test from inside can be sure to meet them. */
+#include "host/comm.h"
+
+#include <stdio.h>
+
+enum { RANKS = 3, COUNT = 300003 };
+
+static float sent[RANKS][COUNT], received[RANKS][COUNT];
+
+static void force_streaming(rlxComm_t comm)
+{
+    for (int i = 0; i < RANKS * RLX_LINK_CLASSES; i++)
+        comm->engine.executor.links.out[i].writer.votes = 1 << 20;
+}
+
+static int count_wrong(const char *algorithm, rlxComm_t *comms)
+{
+    rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+    rlxUniqueId id;
+    int wrong = rlxGetUniqueId(&id) != rlxSuccess;
+    config.algo = algorithm;
+    config.device = RLX_DEVICE_NONE;
+    config.zeroCopy = 0;
+
+    rlxGroupStart();
+    for (int rank = 0; rank < RANKS; rank++)
+        rlxCommInitRankConfig(&comms[rank], RANKS, id, rank, &config);
+    if (rlxGroupEnd() != rlxSuccess)
+        return 1;
+
+    rlxGroupStart();
+    for (int rank = 0; rank < RANKS; rank++) {
+        for (int i = 0; i < COUNT; i++) {
+            sent[rank][i] = (float)(i << rank);
+            received[rank][i] = -1;
+        }
+        force_streaming(comms[rank]);
+        rlxAllReduce(&sent[rank][1], &received[rank][1], COUNT - 2, rlxFloat, rlxSum, comms[rank],
+                     RLX_STREAM_HOST);
+    }
+    wrong += rlxGroupEnd() != rlxSuccess;
+
+    for (int rank = 0; rank < RANKS; rank++) {
+        for (int i = 0; i < COUNT; i++)
+            wrong += received[rank][i] != (i == 0 || i == COUNT - 1 ? -1.0F : (float)(7 * i));
+        rlxCommDestroy(comms[rank]);
+    }
+    return wrong;
+}
+
+int main(void)
+{
+    rlxComm_t comms[RANKS];
+    const char *algorithm;
+    int failed = 0, index = 0;
+    for (; (algorithm = rlxGetAlgorithmName(rlxCollAllReduce, index)); index++) {
+        const int wrong = count_wrong(algorithm, comms);
+        printf("%s: %d wrong\n", algorithm, wrong);
+        failed |= wrong != 0;
+    }
+    return failed || index == 0;
+}
