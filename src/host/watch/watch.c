@@ -209,7 +209,7 @@ static rlxResult_t open_locally(rlxComm_t comm)
     *w = (rlx_watch){comm,
                      roster->rank,
                      roster->nranks,
-                     .overlay = {roster->rank, roster->nranks, &events, w},
+                     .overlay = {roster->rank, roster->nranks, &events, .user = w},
                      .real_now = rlx_now(),
                      .told_at = -NEWS_SECONDS,
                      .fates = calloc(roster->nranks, 1),
