@@ -31,6 +31,7 @@
     X(LaunchKernel, 4000)                                                                          \
     X(LaunchHostFunc, 10000)                                                                       \
     X(MemcpyAsync, 4000)                                                                           \
+    X(Memcpy2DAsync, 3020)                                                                         \
     X(MemAlloc, 3020)                                                                              \
     X(MemFree, 3020)                                                                               \
     X(MemHostRegister, 6050)                                                                       \

@@ -73,6 +73,12 @@ uint64_t rlx_gpu_map(rlxComm_t comm, rlx_spot spot);
 
 rlxResult_t rlx_gpu_access(rlxComm_t comm, const rlx_gpu_transfer *transfer, rlxStream_t stream);
 
+/* Queues a copy of `count` elements within this rank, in the order of its stream calls. The steps
+ * are in elements. */
+rlxResult_t rlx_gpu_copy_strided(rlxComm_t comm, void *to, size_t to_step, const void *from,
+                                 size_t from_step, size_t count, size_t element_bytes,
+                                 rlxStream_t stream);
+
 /* For the station's thread, without the station's lock: whether a stream is about to ask for a
  * transfer, and carrying out one that it has asked for. */
 bool rlx_gpu_expects_relay(rlxComm_t comm);

@@ -61,6 +61,12 @@ rlxResult_t rlx_gpu_access(rlxComm_t comm, const rlx_gpu_transfer *transfer, rlx
 {
     return unsupported();
 }
+rlxResult_t rlx_gpu_copy_strided(rlxComm_t comm, void *to, size_t to_step, const void *from,
+                                 size_t from_step, size_t count, size_t element_bytes,
+                                 rlxStream_t stream)
+{
+    return unsupported();
+}
 bool rlx_gpu_expects_relay(rlxComm_t comm) { return false; }
 bool rlx_gpu_relay(rlxComm_t comm) { return false; }
 rlxResult_t rlx_gpu_write(rlxComm_t comm, uint64_t to, const void *from, size_t bytes)

@@ -210,3 +210,32 @@ rlxResult_t rlx_gpu_signal(rlxComm_t comm, uint64_t at, uint64_t value)
     return rlx_driver_end_setup(rlx_launch_signal_now(
         &comm->gpu->runner, (rlx_signal_args){.store_at = at, .store = value}));
 }
+
+/* Strided copies, for arrays */
+
+static rlxResult_t copy_rows(rlx_runner *runner, const CUDA_MEMCPY2D *rows, CUstream stream)
+{
+    rlx_capture capture;
+    RLX_TRY(rlx_launch_find_capture(&stream, 1, &capture));
+    RLX_TRY(rlx_launch_follow_last(runner, stream, capture));
+    RLX_TRY(RLX_CU(Memcpy2DAsync, rows, stream));
+    return rlx_launch_become_last(runner, stream, capture);
+}
+
+rlxResult_t rlx_gpu_copy_strided(rlxComm_t comm, void *to, size_t to_step, const void *from,
+                                 size_t from_step, size_t count, size_t element_bytes,
+                                 rlxStream_t stream)
+{
+    const CUDA_MEMCPY2D rows = {.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                .srcDevice = (CUdeviceptr)from,
+                                .srcPitch = from_step * element_bytes,
+                                .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                .dstDevice = (CUdeviceptr)to,
+                                .dstPitch = to_step * element_bytes,
+                                .WidthInBytes = element_bytes,
+                                .Height = count};
+    rlxResult_t result = rlx_driver_enter(comm->binding.context);
+    if (result == rlxSuccess)
+        result = rlx_driver_leave(copy_rows(&comm->gpu->runner, &rows, stream));
+    return result == rlxInvalidUsage ? result : rlx_health_fail(&comm->health, result);
+}

@@ -114,6 +114,30 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstr
         [&] { copy_async(anywhere(dst, ByteCount), anywhere(src, ByteCount), ByteCount, stream); });
 }
 
+/* Only whole rows of memory that CUDA knows, by unified address. */
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream handle)
+{
+    return call([&] {
+        const auto stream = find_stream(handle);
+        current_device();
+        require(copy && copy->srcMemoryType == CU_MEMORYTYPE_UNIFIED &&
+                copy->dstMemoryType == CU_MEMORYTYPE_UNIFIED);
+        const CUDA_MEMCPY2D c = *copy;
+        require(!c.srcXInBytes && !c.srcY && !c.dstXInBytes && !c.dstY);
+        require(c.srcPitch >= c.WidthInBytes && c.dstPitch >= c.WidthInBytes);
+        if (!c.Height || !c.WidthInBytes)
+            return;
+        known(c.srcDevice, (c.Height - 1) * c.srcPitch + c.WidthInBytes);
+        known(c.dstDevice, (c.Height - 1) * c.dstPitch + c.WidthInBytes);
+        const auto copy_rows = [c] {
+            for (size_t row = 0; row < c.Height; row++)
+                copy_bytes(c.dstDevice + row * c.dstPitch, c.srcDevice + row * c.srcPitch,
+                           c.WidthInBytes);
+        };
+        enqueue(*stream, {nullptr, copy_rows, nullptr});
+    });
+}
+
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream)
 {
     return call([&] { copy_async(known(to, bytes), on_host(from, bytes), bytes, stream); });

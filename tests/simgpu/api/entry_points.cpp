@@ -78,6 +78,7 @@ const Entry entries[] = {
     ENTRY(cuMemHostRegister, 6050),
     ENTRY(cuMemHostUnregister, 4000),
     ENTRY(cuMemcpy, 4000),
+    ENTRY(cuMemcpy2DAsync, 3020),
     ENTRY(cuMemcpyAsync, 4000),
     ENTRY(cuMemcpyDtoD, 3020),
     ENTRY(cuMemcpyDtoDAsync, 3020),

@@ -1,0 +1,86 @@
+/* A rank's part of a distributed array. */
+#ifndef RLX_HOST_ARRAY_ARRAY_H
+#define RLX_HOST_ARRAY_ARRAY_H
+
+#include "host/comm.h"
+
+#include <rlx/array.h>
+
+#define RLX_ARRAY_MAGIC 0x7272616c72
+
+/* How indices are dealt out to ranks. */
+typedef struct {
+    uint64_t divisor, reciprocal; /* a block's length, or the number of ranks */
+    bool cyclic;
+} rlx_dealing;
+
+typedef struct {
+    size_t rank, offset;
+} rlx_home;
+
+/* The estimate is at most 1 too small. A division would cost more than the rest of an update. */
+RLX_INLINE rlx_home rlx_deal(rlx_dealing d, size_t index)
+{
+    size_t quotient = (size_t)(__extension__(unsigned __int128) index * d.reciprocal >> 64);
+    quotient += index - quotient * d.divisor >= d.divisor;
+    const size_t rest = index - quotient * d.divisor;
+    return d.cyclic ? (rlx_home){rest, quotient} : (rlx_home){quotient, rest};
+}
+
+struct rlxArray {
+    uint64_t magic;
+    rlxComm_t comm; /* kept */
+    size_t count, element_bytes;
+    rlxDataType_t type;
+    rlxLayout_t layout;
+    rlxMemKind_t kind;
+    int rank, nranks;
+    rlx_dealing dealing;
+
+    char *base;
+    size_t owned;
+    char **mapped;        /* host memory: each rank's part, or NULL if it is on another node */
+    rlxMailbox_t mailbox; /* if some rank is; or 0 */
+
+    /* Where a cyclic device array packs a range. A rank's stream calls never overlap. */
+    char *staging;
+    size_t staging_count;
+
+    pthread_mutex_t lock;                    /* for the fetches; nothing is taken under it */
+    RLX_VECTOR(struct rlx_bucket *) fetches; /* those that wait for an answer, or NULL */
+    size_t first_gap;                        /* no NULL comes before it */
+
+    uintptr_t serial; /* handlers know it by this, as its address may be used again */
+    struct rlxArray *next;
+    atomic_int references; /* the handle, and running handlers */
+};
+
+/* It never rises with the rank. */
+size_t rlx_array_owned(const struct rlxArray *a, int rank);
+
+/* Checks the handle, and enters its communicator. */
+rlxResult_t rlx_array_enter(rlxArray_t a, const char *function);
+
+/* For a handler, which may run while an array is destroyed after a failure. NULL if it has been. */
+rlxArray_t rlx_array_find(uintptr_t serial);
+void rlx_array_drop(rlxArray_t a);
+
+/* A public call that takes a stream. */
+typedef struct {
+    const char *function;
+    rlxArray_t array;
+    rlxStream_t stream;
+} rlx_array_call;
+
+/* Enters the communicator, and checks the stream. After a success, rlx_array_end() must follow. */
+rlxResult_t rlx_array_begin(rlx_array_call *c);
+rlxResult_t rlx_array_end(const rlx_array_call *c, rlxResult_t result);
+
+rlxResult_t rlx_array_check_buffer(const rlx_array_call *c, const char *name, const void *buffer,
+                                   size_t count, size_t element_bytes);
+
+/* For a host call that bypassed <rlx/rma.h>: makes it complete when its form says. With `fetches`,
+ * answers are due. */
+rlxResult_t rlx_array_complete(const rlx_array_call *c, bool fetches);
+
+#endif
