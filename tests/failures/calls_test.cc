@@ -114,6 +114,20 @@ TEST_P(Mismatch, EarlyInALongGroup)
 
 INSTANTIATE_TEST_SUITE_P(All, Mismatch, testing::ValuesIn(places()), place_name);
 
+TEST(DistantMismatch, OfARankThatTheRootHasLeftFarBehind)
+{
+    Shape shape(3, Side::host);
+    shape.default_links = true;
+    shape.config.algo = "direct";
+    World world(shape);
+    expect_all(world,
+               [](Rank &r) {
+                   while (rlxBcast(r.memory, 1, rlxInt, r.rank == 1 ? 2 : 0, r.comm, r.stream) == 0)
+                       continue;
+               },
+               rlxMismatch, {"root 0", "rank 1 called rlxBroadcast(count 1, int32, root 2)"});
+}
+
 TEST(TotalsMismatch, ACallThatNobodyReceivedIsReportedAtDestroy)
 {
     World world(Shape(2, Side::host));
