@@ -1,6 +1,9 @@
 add_executable(all_reduce_host all_reduce_host.c)
 target_link_libraries(all_reduce_host PRIVATE rlx::rlx)
 
+add_executable(histogram histogram.c)
+target_link_libraries(histogram PRIVATE rlx::rlx Threads::Threads)
+
 add_executable(survive survive.c)
 target_link_libraries(survive PRIVATE rlx::rlx)
 

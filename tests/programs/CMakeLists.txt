@@ -5,11 +5,14 @@ endif()
 rlx_add_test(programs.example_host COMMAND all_reduce_host)
 set_tests_properties(programs.example_host PROPERTIES
                      PASS_REGULAR_EXPRESSION "^(rank [0-3]: 1 . 2 . 3 . 4 = 10\n)+$")
+rlx_add_test(programs.example_histogram COMMAND histogram)
+set_tests_properties(programs.example_histogram PROPERTIES
+                     PASS_REGULAR_EXPRESSION "^10 of 63 bytes are the letter e\n$")
 if(TARGET cuda_example)
   rlx_add_test(programs.example_cuda COMMAND ${PROJECT_BINARY_DIR}/examples/all_reduce_cuda)
 endif()
 
-add_library(corrupt_rlx MODULE corrupt_rlx.c)
+add_library(corrupt_rlx MODULE corrupt_rlx.c corrupt_rma.c)
 target_include_directories(corrupt_rlx PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(corrupt_rlx PRIVATE ${CMAKE_DL_LIBS})
 
@@ -51,6 +54,7 @@ add_program_test(observe)
 add_program_test(perf_flags)
 add_program_test(perf_host)
 add_program_test(perf_faults)
+add_program_test(perf_rma)
 # ThreadSanitizer counts each simulated CUDA thread as one of its own, and has room for few.
 add_program_test(perf_gpu no-tsan)
 add_program_test(observe_gpu no-tsan)

@@ -1,0 +1,160 @@
+#include "bench.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { TURNS = 9 };
+#define TURN_SECONDS 5e-3
+
+static void join(perf_bench *b)
+{
+    rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+    rlxUniqueId id = {{0}}, *ids = perf_calloc(b->nranks, sizeof *ids);
+    int gpus = 0;
+
+    config.device = RLX_DEVICE_NONE;
+    config.network = b->job.network;
+    config.net = config.network ? NULL : b->options.net;
+    if (b->on_gpu) {
+        perf_require(rlxGetDeviceCount(&gpus), NULL);
+        if (!gpus)
+            PERF_FAIL("--mem asks for device memory, but there is no GPU");
+        config.device = b->job.local_process % gpus;
+        b->gpu = perf_gpu_open(config.device);
+    }
+    if (b->rank == 0)
+        perf_require(rlxGetUniqueId(&id), NULL);
+    perf_job_exchange(&b->me, &id, sizeof id, ids);
+    perf_require(rlxCommInitRankConfig(&b->comm, b->nranks, ids[0], b->rank, &config), NULL);
+    free(ids);
+}
+
+void perf_bench_open(perf_bench *b, const perf_program *program, int argc, char **argv)
+{
+    *b = (perf_bench){.options = perf_rma_parse(program, argc, argv)};
+    b->job = perf_job_start(&b->options);
+    b->me = perf_job_member(&b->job, 0);
+    b->rank = b->me.index;
+    b->nranks = b->me.count;
+    b->on_gpu = b->options.side == PERF_DEVICE;
+    join(b);
+    if (b->rank == 0)
+        printf("# Times and checks %s\n# Ranks: %d (launcher: %s)\n# Memory: %s%s\n",
+               program->about, b->nranks, b->job.launcher, b->options.symmetric ? "symmetric-" : "",
+               b->on_gpu ? "device" : "host");
+}
+
+int perf_bench_close(perf_bench *b)
+{
+    if (b->rank == 0)
+        printf("# Out of bounds values : %lld %s\n", b->wrong, b->wrong ? "FAILED" : "OK");
+    fflush(stdout);
+    perf_job_barrier(&b->me);
+    perf_require(rlxCommDestroy(b->comm), NULL);
+    if (b->on_gpu)
+        perf_gpu_close(&b->gpu);
+    perf_job_end(&b->job);
+    if (b->wrong)
+        PERF_FAIL("%lld values were wrong", b->wrong);
+    return 0;
+}
+
+#ifdef PERF_HAVE_MPI
+/* The hints grant MPI the freedoms that rlx has. */
+void perf_bench_open_window(perf_bench *b, size_t bytes, int unit)
+{
+    MPI_Info hints;
+
+    if (!b->options.compare_mpi)
+        return;
+    MPI_Info_create(&hints);
+    MPI_Info_set(hints, "accumulate_ordering", "none");
+    MPI_Info_set(hints, "accumulate_ops", "same_op");
+    MPI_Info_set(hints, "same_size", "true");
+    MPI_Info_set(hints, "same_disp_unit", "true");
+    MPI_Info_set(hints, "alloc_shared_noncontig", "true");
+    MPI_Win_allocate((MPI_Aint)bytes, unit, hints, MPI_COMM_WORLD, &b->window_base, &b->window);
+    MPI_Info_free(&hints);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, b->window);
+}
+
+void perf_bench_close_window(perf_bench *b)
+{
+    if (!b->window_base)
+        return;
+    MPI_Win_unlock_all(b->window);
+    MPI_Win_free(&b->window);
+    b->window_base = NULL;
+}
+
+static void sync_window(const perf_bench *b)
+{
+    if (b->window_base)
+        MPI_Win_sync(b->window);
+}
+#else
+void perf_bench_open_window(perf_bench *b, size_t bytes, int unit)
+{
+    (void)b, (void)bytes, (void)unit;
+}
+void perf_bench_close_window(perf_bench *b) { (void)b; }
+static void sync_window(const perf_bench *b) { (void)b; }
+#endif
+
+void perf_bench_meet(const perf_bench *b)
+{
+    sync_window(b);
+    perf_job_barrier(&b->me);
+    sync_window(b);
+}
+
+long long perf_bench_count_wrong(perf_bench *b, size_t wrong)
+{
+    const long long sum = (long long)perf_job_summarize(&b->me, (double)wrong).sum;
+    b->wrong += sum;
+    return sum;
+}
+
+static double take_turn(const perf_bench *b, const perf_contender *c, void *subject, int iters)
+{
+    perf_job_barrier(&b->me);
+    const double start = perf_seconds();
+    c->run(subject, iters);
+    return perf_job_summarize(&b->me, perf_seconds() - start).max;
+}
+
+static int choose_iters(const perf_bench *b, const perf_contender *c, void *subject)
+{
+    int iters = 1;
+
+    take_turn(b, c, subject, b->options.warmup_iters);
+    if (b->options.iters)
+        return b->options.iters;
+    while (iters < 1 << 24 && take_turn(b, c, subject, iters) < TURN_SECONDS)
+        iters *= 2;
+    return iters;
+}
+
+static int by_value(const void *left, const void *right)
+{
+    const double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+void perf_bench_race(const perf_bench *b, perf_contender contenders[PERF_MOST_CONTENDERS],
+                     void *subject)
+{
+    double times[PERF_MOST_CONTENDERS][TURNS] = {{0}};
+    int iters[PERF_MOST_CONTENDERS];
+
+    for (int i = 0; i < PERF_MOST_CONTENDERS; i++)
+        iters[i] = contenders[i].run ? choose_iters(b, &contenders[i], subject) : 0;
+    for (int turn = 0; turn < TURNS; turn++)
+        for (int i = 0; i < PERF_MOST_CONTENDERS; i++)
+            if (iters[i])
+                times[i][turn] = take_turn(b, &contenders[i], subject, iters[i]) / iters[i];
+    for (int i = 0; i < PERF_MOST_CONTENDERS; i++) {
+        qsort(times[i], TURNS, sizeof(double), by_value);
+        contenders[i].seconds = times[i][TURNS / 2];
+    }
+}

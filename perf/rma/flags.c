@@ -1,0 +1,74 @@
+/* The flags that these programs take. The harness reads their values. */
+#include "bench.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void print_help(const perf_program *p)
+{
+    printf("Usage: [mpirun -np N] %s [flags]\n\nTimes and checks %s.\n\n",
+           program_invocation_short_name, p->about);
+    printf("  -b, --minbytes SIZE        first size, such as 8, 4K or 64M: %s\n"
+           "  -e, --maxbytes SIZE        last size\n"
+           "  -f, --stepfactor N         multiply by this between sizes\n"
+           "  -m, --agg_iters N          %s\n"
+           "  -n, --iters N              iterations in a turn (enough to last 5 ms)\n"
+           "  -w, --warmup_iters N       untimed iterations before the first turn (5)\n"
+           "      --mem KIND             %s\n"
+           "      --ranks N              start N processes here, without MPI\n"
+           "      --net NAME             what carries data between nodes: tcp, ucx or mpi\n"
+           "      --compare mpi          time MPI's windows too, and print the ratio\n"
+           "  -h, --help                 print this\n\nDefaults:",
+           p->size_help, p->group_help,
+           p->host_only ? "host" : "host, device, symmetric-host or symmetric-device (host)");
+    for (const char *const *word = p->defaults; *word; word++)
+        printf(" %s", *word);
+    printf("\n");
+}
+
+static void vet(const perf_program *p, int argc, char **argv)
+{
+    static const struct option longs[] = {
+        {"minbytes", 1, NULL, 0},  {"maxbytes", 1, NULL, 0}, {"stepfactor", 1, NULL, 0},
+        {"agg_iters", 1, NULL, 0}, {"iters", 1, NULL, 0},    {"warmup_iters", 1, NULL, 0},
+        {"mem", 1, NULL, 0},       {"ranks", 1, NULL, 0},    {"net", 1, NULL, 0},
+        {"compare", 1, NULL, 0},   {"help", 0, NULL, 'h'},   {0}};
+
+    for (int word = optind, key;
+         (key = getopt_long(argc, argv, "+:b:e:f:m:n:w:h", longs, NULL)) != -1; word = optind) {
+        if (key == '?')
+            PERF_REFUSE("unknown flag '%s'; --help lists them", argv[word]);
+        if (key == 'h') {
+            print_help(p);
+            exit(0);
+        }
+    }
+    optind = 1;
+}
+
+perf_options perf_rma_parse(const perf_program *p, int argc, char **argv)
+{
+    char **words = perf_calloc(argc + sizeof p->defaults / sizeof *p->defaults, sizeof *words);
+    int count = 1;
+
+    vet(p, argc, argv);
+    words[0] = argv[0];
+    for (const char *const *word = p->defaults; *word; word++)
+        words[count++] = (char *)*word;
+    memcpy(words + count, argv + 1, (argc - 1) * sizeof *words);
+
+    perf_options o = perf_options_parse(&(perf_collective){0}, count + argc - 1, words);
+    o.argc = argc;
+    o.argv = argv;
+    free(words);
+    if (!o.min_bytes)
+        PERF_REFUSE("the first size (-b) must be above 0");
+    if (p->host_only && (o.side == PERF_DEVICE || o.symmetric))
+        PERF_REFUSE("batches work on host memory only: --mem takes host");
+    if (o.compare_mpi && o.max_bytes > INT_MAX)
+        PERF_REFUSE("MPI has no counts above %d: lower -e", INT_MAX);
+    return o;
+}

@@ -1,0 +1,3 @@
+#include "bench.h"
+
+int main(int argc, char **argv) { return perf_indexed_main(true, argc, argv); }
