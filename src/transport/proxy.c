@@ -157,19 +157,25 @@ uint64_t rlx_proxy_expect(rlx_proxy_client *client, unsigned channels)
     return ticket;
 }
 
-bool rlx_proxy_drain(rlx_proxy_client *client, double seconds)
+static size_t count_unsent(rlx_proxy_client *client)
 {
-    const double start = rlx_now();
-    while (client->attached) {
-        bool moved = false;
-        visit();
-        const bool unsent = poll_gateway(client, &moved) && client->gateway->messenger.unfinished;
-        pthread_mutex_unlock(&lock);
-        if (!unsent)
-            break;
-        if (rlx_now() - start > seconds)
+    bool moved = false;
+    visit();
+    const size_t unsent = poll_gateway(client, &moved) ? client->gateway->messenger.unfinished : 0;
+    pthread_mutex_unlock(&lock);
+    return unsent;
+}
+
+bool rlx_proxy_drain(rlx_proxy_client *client, const _Atomic double *seconds)
+{
+    double since = 0;
+    for (size_t before = 0, unsent; client->attached && (unsent = count_unsent(client));
+         before = unsent) {
+        if (unsent != before)
+            since = rlx_now();
+        else if (rlx_now() - since > *seconds)
             return false;
-        back_off(rlx_now() - start);
+        back_off(rlx_now() - since);
     }
     return true;
 }
@@ -191,6 +197,7 @@ void rlx_proxy_add_traffic(rlx_proxy_client *client, rlx_traffic *by_rank)
 {
     if (!client->attached)
         return;
+    count_unsent(client); /* so that the last slices have been taken from the outbox */
     visit();
     rlx_messenger_add_traffic(&client->gateway->messenger, by_rank);
     pthread_mutex_unlock(&lock);

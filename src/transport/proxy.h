@@ -34,9 +34,9 @@ void rlx_proxy_detach(rlx_proxy_client *client);
  * beats. For a graph, raise its holders and pass 0. */
 uint64_t rlx_proxy_expect(rlx_proxy_client *client, unsigned channels);
 
-/* Waits until what the finished kernels sent has left, or the node has stopped. False if that takes
- * more than `seconds`. */
-bool rlx_proxy_drain(rlx_proxy_client *client, double seconds);
+/* Waits until what the finished kernels sent has left, or the node has stopped. False if no slice
+ * leaves for `*seconds`. */
+bool rlx_proxy_drain(rlx_proxy_client *client, const _Atomic double *seconds);
 
 /* Lets the network catch up while the proxy leaves it alone. It waits for no peer. */
 void rlx_proxy_tend(rlx_proxy_client *client);

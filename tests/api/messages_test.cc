@@ -17,7 +17,8 @@ constexpr int nranks = 4;
 
 struct Tally {
     rlxComm_t comm = nullptr;
-    uint64_t next_request[nranks] = {}, next_reply[nranks] = {};
+    /* Atomic, as ThreadSanitizer cannot follow an order that runs through another process. */
+    std::atomic<uint64_t> next_request[nranks] = {}, next_reply[nranks] = {};
     std::atomic<int> notes{0};
     std::atomic<bool> holding{false};
 };
@@ -33,7 +34,7 @@ std::vector<uint64_t> numbered(uint64_t number)
     return words;
 }
 
-void expect_next(const rlxActiveMessage_t *m, uint64_t &next)
+void expect_next(const rlxActiveMessage_t *m, std::atomic<uint64_t> &next)
 {
     const std::vector<uint64_t> wanted = numbered(next++);
     EXPECT_TRUE(m->bytes == 8 * wanted.size() && memcmp(m->data, wanted.data(), m->bytes) == 0);

@@ -186,7 +186,7 @@ rlxResult_t rlx_gpu_open(rlxComm_t comm)
 static void close_gateway(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
-    const bool drained = rlx_proxy_drain(&side->proxy, comm->timeout);
+    const bool drained = rlx_proxy_drain(&side->proxy, &comm->timeout);
     rlx_proxy_detach(&side->proxy);
     if (!drained)
         rlx_messenger_shut(&side->gateway.messenger);
@@ -225,7 +225,7 @@ static rlxResult_t wait_for_kernels(rlxComm_t comm)
 rlxResult_t rlx_gpu_drain(rlxComm_t comm)
 {
     RLX_TRY(wait_for_kernels(comm));
-    if (rlx_proxy_drain(&comm->gpu->proxy, comm->timeout))
+    if (rlx_proxy_drain(&comm->gpu->proxy, &comm->timeout))
         return rlxSuccess;
     return RLX_FAIL(rlxTimeout,
                     "rank %d waited %g s (RLX_TIMEOUT) for other nodes to take what its GPU sent",
@@ -267,7 +267,6 @@ rlxResult_t rlx_gpu_read_traffic(rlxComm_t comm, rlx_traffic *by_rank)
     RLX_TRY(wait_for_kernels(comm));
     RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
     RLX_TRY(rlx_driver_end_setup(read_link_tables(comm, by_rank)));
-    rlx_proxy_drain(&comm->gpu->proxy, 0); /* so that it has counted the last slices */
     rlx_proxy_add_traffic(&comm->gpu->proxy, by_rank);
     return rlxSuccess;
 }
