@@ -24,7 +24,8 @@ typedef struct {
 
 static size_t index_of(const indexed *x, int rank, size_t i)
 {
-    return perf_scramble(rank, i) % (x->owned * x->bench.nranks);
+    const size_t count = x->owned * x->bench.nranks;
+    return (size_t)(__extension__(unsigned __int128) perf_scramble(rank, i) * count >> 64);
 }
 
 static uint64_t first_value(size_t index) { return perf_scramble(UINT32_MAX, index) | 1; }

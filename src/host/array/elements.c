@@ -33,10 +33,10 @@ rlxResult_t rlx_elements_check_op(rlxDataType_t type, rlxAtomicOp_t op)
 RLX_INLINE void update_directly(void *const *places, const char *values, size_t count, size_t bytes,
                                 rlxAtomicOp_t op)
 {
-#define ADD(T) (void)atomic_fetch_add_explicit((_Atomic T *)at, (T)value, memory_order_relaxed)
-#define AND(T) (void)atomic_fetch_and_explicit((_Atomic T *)at, (T)value, memory_order_relaxed)
-#define OR(T) (void)atomic_fetch_or_explicit((_Atomic T *)at, (T)value, memory_order_relaxed)
-#define XOR(T) (void)atomic_fetch_xor_explicit((_Atomic T *)at, (T)value, memory_order_relaxed)
+#define ADD(T) (void)atomic_fetch_add_explicit((_Atomic(T) *)at, (T)value, memory_order_relaxed)
+#define AND(T) (void)atomic_fetch_and_explicit((_Atomic(T) *)at, (T)value, memory_order_relaxed)
+#define OR(T) (void)atomic_fetch_or_explicit((_Atomic(T) *)at, (T)value, memory_order_relaxed)
+#define XOR(T) (void)atomic_fetch_xor_explicit((_Atomic(T) *)at, (T)value, memory_order_relaxed)
     for (size_t i = 0; i < count; i++) {
         void *at = places[i];
         const uint64_t value = rlx_element_load(values + i * bytes, bytes);
@@ -67,7 +67,7 @@ static void update_by_folding(void *const *places, const char *values, size_t co
 #define READ(T) (void)(old.as_##T = (T)rlx_element_load(at, sizeof(T)))
 #define REPLACE(T)                                                                                 \
     (old.as_##T == next.as_##T ||                                                                  \
-     atomic_compare_exchange_weak((_Atomic T *)at, &old.as_##T, next.as_##T))
+     atomic_compare_exchange_weak((_Atomic(T) *)at, &old.as_##T, next.as_##T))
     const size_t bytes = rlx_types[type].bytes;
     rlx_fold_fn *const loop = rlx_fold_select(type, op, false);
     element old = {0}, next = {0};

@@ -18,14 +18,14 @@
 
 RLX_INLINE uint64_t rlx_element_load(const void *at, size_t bytes)
 {
-#define LOAD(T) atomic_load_explicit((const _Atomic T *)at, memory_order_relaxed)
+#define LOAD(T) atomic_load_explicit((const _Atomic(T) *)at, memory_order_relaxed)
     return RLX_BY_WIDTH(bytes, LOAD);
 #undef LOAD
 }
 
 RLX_INLINE void rlx_element_store(void *at, uint64_t value, size_t bytes)
 {
-#define STORE(T) atomic_store_explicit((_Atomic T *)at, (T)value, memory_order_relaxed)
+#define STORE(T) atomic_store_explicit((_Atomic(T) *)at, (T)value, memory_order_relaxed)
     RLX_BY_WIDTH(bytes, STORE);
 #undef STORE
 }
