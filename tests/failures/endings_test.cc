@@ -158,6 +158,7 @@ class Shrink : public testing::TestWithParam<Place> {};
 TEST_P(Shrink, GoesOnWithoutARankThatAborted)
 {
     World world(GetParam().shape(4));
+    rlxComm_t old[4] = {};
     world.threaded([&](Rank &r) {
         if (r.rank == 0)
             return ok(rlxCommAbort(r.comm));
@@ -165,12 +166,14 @@ TEST_P(Shrink, GoesOnWithoutARankThatAborted)
         EXPECT_EQ(finish(r, sum(r, 10)), rlxRemoteError);
         ok(shrink(r.comm, lost(r.comm), &smaller));
         EXPECT_EQ(sum(r, 1), rlxRemoteError);
-        ok(destroy(r));
-        r.comm = smaller;
+        old[r.rank] = std::exchange(r.comm, smaller);
         int *value = world.put(r, Ranks{r.rank});
         ok(finish(r, rlxAllReduce(value, value, 1, rlxInt, rlxSum, r.comm, r.stream)));
         EXPECT_EQ(world.get(r, value, 1), Ranks{6});
     });
+    /* Only now: freeing device memory would wait for the kernels of the other threads. */
+    for (rlxComm_t comm : old)
+        ok(rlxCommDestroy(comm));
 }
 
 TEST_P(Shrink, CanFirstEndCallsThatWouldNeverFinish)

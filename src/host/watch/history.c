@@ -43,7 +43,6 @@ void rlx_history_read(const rlx_watch *w, rlx_side side, rlx_history *history)
         history->calls[i] = calls[count - 1 - i];
 }
 
-/* A graph's replays begin without being counted. */
 void rlx_watch_count_queued(rlx_watch *w)
 {
     if (!w)
@@ -53,6 +52,12 @@ void rlx_watch_count_queued(rlx_watch *w)
     atomic_store_explicit(&w->queued, before + 1, memory_order_relaxed);
 }
 
+void rlx_watch_note_capture(rlx_watch *w)
+{
+    if (w)
+        atomic_store(&w->captured, true);
+}
+
 void rlx_history_status(const rlx_watch *w, rlx_status *status)
 {
     for (int side = RLX_SIDE_HOST; side <= RLX_SIDE_DEVICE; side++) {
@@ -60,8 +65,11 @@ void rlx_history_status(const rlx_watch *w, rlx_status *status)
         rlx_history *h = &status->histories[side];
         rlx_history_read(w, side, h);
         h->wait = w->now - v->stuck_since >= CROSSED_SECONDS ? v->wait : 0;
-        h->has_queued = side == RLX_SIDE_DEVICE && atomic_load(&w->queued) > h->begun;
+        h->has_queued = side == RLX_SIDE_DEVICE &&
+                        (atomic_load(&w->queued) > h->begun || atomic_load(&w->captured));
     }
+    for (int side = 0; side < RLX_SIDES; side++)
+        status->fewest[side] = w->vigils[side].fewest;
     status->setups = atomic_load(&w->setups);
     status->thinned = w->thinned;
 }

@@ -1,6 +1,7 @@
 /* Ranks that die, fall silent, abort or leave. */
 #include "host/watch/state.h"
 
+#include <math.h>
 #include <stdio.h>
 
 /* Of the heartbeat. The rest is for the tick, and for the news to spread. */
@@ -71,7 +72,7 @@ void rlx_losses_tell(const rlx_watch *w, rlx_wire *wire)
 
 void rlx_losses_broke(rlx_watch *w, rlx_wire *wire, int errnum)
 {
-    const bool own_shortage = rlx_is_shortage(errnum);
+    const bool nobody_there = errnum == ECONNREFUSED || errnum == EPROTO;
     const bool unanswered = errnum == ETIMEDOUT || errnum == EHOSTUNREACH || errnum == ENETUNREACH;
     if (is_out(w) || w->fates[wire->rank] != RLX_FATE_PRESENT)
         return;
@@ -82,10 +83,19 @@ void rlx_losses_broke(rlx_watch *w, rlx_wire *wire, int errnum)
         rlx_watch_lose(w, wire->rank, unanswered ? RLX_FATE_SILENT : RLX_FATE_ENDED);
     else if (unanswered)
         rlx_watch_lose(w, wire->rank, RLX_FATE_SILENT);
-    else if (!own_shortage && w->failed)
+    else if (nobody_there && w->failed)
         rlx_watch_lose(w, wire->rank, RLX_FATE_MISSED);
-    else if (!own_shortage)
+    else if (nobody_there) {
         w->fates[wire->rank] = RLX_FATE_LEFT; /* its goodbye went to its own neighbours */
+        w->left_at = w->now;
+    }
+}
+
+/* A neighbour that has yet to call, in init, may be held up by a third rank. */
+static bool should_speak(const rlx_watch *w, const rlx_wire *wire)
+{
+    return wire->state == RLX_WIRE_OPEN ||
+           (wire->state == RLX_WIRE_DUE && (!wire->regular || wire->rank == w->calling));
 }
 
 static void find_silent(rlx_watch *w)
@@ -94,8 +104,8 @@ static void find_silent(rlx_watch *w)
     size_t live = 0, quiet = 0;
     for (size_t i = 0; i < w->overlay.wires.count; i++) {
         const rlx_wire *wire = w->overlay.wires.at[i];
-        live += wire->state != RLX_WIRE_CLOSED;
-        quiet += wire->state != RLX_WIRE_CLOSED && w->now - wire->heard > limit / 2;
+        live += should_speak(w, wire);
+        quiet += should_speak(w, wire) && w->now - wire->heard > limit / 2;
     }
     char more[96] = "";
     if (quiet > 1 && quiet == live)
@@ -103,7 +113,7 @@ static void find_silent(rlx_watch *w)
                  w->rank);
     for (size_t i = 0; quiet && i < w->overlay.wires.count; i++) {
         const rlx_wire *wire = w->overlay.wires.at[i];
-        if (wire->state != RLX_WIRE_CLOSED && w->now - wire->heard > limit)
+        if (should_speak(w, wire) && w->now - wire->heard > limit)
             lose(w, wire->rank, RLX_FATE_SILENT, more);
     }
 }
@@ -126,41 +136,26 @@ static void miss(rlx_watch *w, int rank, const char *what, const char *call)
     rlx_health_fail(&w->comm->health, rlx_watch_report_loss(w, rank, RLX_FATE_MISSED, more));
 }
 
-/* Returns whether the peer's goodbye shows that it made the call that this side is in. */
-static bool check_goodbyes(rlx_watch *w, rlx_side side, int peer)
-{
-    bool made = false;
-    for (size_t i = 0; i < w->overlay.wires.count && !w->failed; i++) {
-        const rlx_wire *wire = w->overlay.wires.at[i];
-        if (!wire->said_goodbye)
-            continue;
-        const uint64_t begun =
-            side == RLX_SIDE_SETUP ? wire->status.setups : wire->status.histories[side].begun;
-        if (begun < w->vigils[side].begun)
-            miss(w, wire->rank, "a call", rlx_history_name(w, side, begun).text);
-        made |= wire->rank == peer;
-    }
-    return made;
-}
-
+/* Only a count of its calls shows that a rank has missed a collective: a wait may go on naming a
+ * peer that has done its part. */
 static void check_waits(rlx_watch *w, rlx_side side)
 {
     const rlx_vigil *v = &w->vigils[side];
     const int peer = rlx_wait_peer(v->wait);
     const rlx_wait_kind kind = rlx_wait_kind_of(v->wait);
-    const bool made = check_goodbyes(w, side, peer);
-    const double stuck = w->now - v->stuck_since;
+    if (v->fewest.leaver && v->fewest.begun < v->begun)
+        miss(w, (int)v->fewest.leaver - 1, "a call",
+             rlx_history_name(w, side, v->fewest.begun).text);
     if (w->failed || !v->wait || side == RLX_SIDE_SETUP)
         return;
 
     if (w->fates[peer] == RLX_FATE_PRESENT) {
-        if (stuck > REACH_SECONDS)
+        if (w->now - v->stuck_since > REACH_SECONDS)
             rlx_watch_reach(w, peer);
-    } else if (stuck > LAST_DATA_SECONDS && kind != RLX_WAIT_COLLECTIVE) {
+    } else if (kind != RLX_WAIT_COLLECTIVE &&
+               w->now - fmax(v->stuck_since, w->left_at) > LAST_DATA_SECONDS) {
         miss(w, peer, kind == RLX_WAIT_SEND ? "the receive for a send" : "the send for a receive",
              "");
-    } else if (stuck > LAST_DATA_SECONDS && !made) {
-        miss(w, peer, "a call", rlx_history_name(w, side, v->begun - 1).text);
     }
 }
 

@@ -14,6 +14,7 @@ typedef struct {
     double stuck_since;
     double late_since; /* later than that if other ranks have moved data meanwhile */
     bool warned;
+    rlx_fewest fewest;
 
     rlx_census census;
     double census_began;
@@ -60,16 +61,18 @@ struct rlx_watch {
 
     uint8_t *fates; /* an rlx_fate for each rank */
     bool failed, leaving, thinned;
-    double failed_at;
+    double failed_at, left_at;   /* the second is when a rank was last found to have left */
+    int calling;                 /* the neighbour that init is connecting to, or -1 */
     _Atomic uint64_t setup_stop; /* the bootstrap's */
 
     rlx_vigil vigils[RLX_SIDES];
     rlx_status told; /* to the neighbours */
-    double told_at;
+    double told_at;  /* in real time, which is what the neighbours count */
     rlx_shrink shrink;
 
     /* Callers write these without the lock. */
     _Atomic uint64_t setups, open_setups, queued;
+    atomic_bool captured;
 };
 
 /* thread.c */

@@ -2,6 +2,7 @@
 #include "host/watch/state.h"
 
 #include "base/clock.h"
+#include "transport/control/tree.h"
 
 #include <math.h>
 #include <string.h>
@@ -88,11 +89,24 @@ static void on_opened(void *user, rlx_wire *wire)
         rlx_wire_close(wire);
 }
 
+static void merge_fewest(rlx_fewest *own, rlx_fewest other)
+{
+    if (other.leaver && (!own->leaver || other.begun < own->begun))
+        *own = other;
+}
+
 static void hear_status(rlx_watch *w, rlx_wire *wire, const rlx_note *note)
 {
     wire->status = note->status;
     wire->has_status = true;
     w->thinned |= note->status.thinned != 0;
+    for (int side = 0; side < RLX_SIDES; side++) {
+        const rlx_status *s = &note->status;
+        const uint64_t begun = side == RLX_SIDE_SETUP ? s->setups : s->histories[side].begun;
+        merge_fewest(&w->vigils[side].fewest, s->fewest[side]);
+        if (note->kind == RLX_NOTE_GOODBYE)
+            merge_fewest(&w->vigils[side].fewest, (rlx_fewest){begun, wire->rank + 1});
+    }
     if (note->kind != RLX_NOTE_GOODBYE)
         return;
 
@@ -100,6 +114,7 @@ static void hear_status(rlx_watch *w, rlx_wire *wire, const rlx_note *note)
     const rlx_note mine = make_status(w);
     look_at_board(w);
     wire->said_goodbye = w->thinned = true;
+    w->left_at = w->now;
     if (w->fates[wire->rank] == RLX_FATE_PRESENT)
         w->fates[wire->rank] = RLX_FATE_LEFT;
     rlx_history_compare(w, &mine.status, wire);
@@ -147,12 +162,12 @@ void rlx_watch_reach(rlx_watch *w, int peer)
 static void exchange_statuses(rlx_watch *w)
 {
     const rlx_note note = make_status(w);
-    const double since = w->now - w->told_at;
+    const double since = w->real_now - w->told_at;
     if (since >= w->comm->settings.heartbeat / 5 ||
         (since >= NEWS_SECONDS && memcmp(&note.status, &w->told, sizeof w->told) != 0)) {
         rlx_overlay_offer(&w->overlay, &note);
         w->told = note.status;
-        w->told_at = w->now;
+        w->told_at = w->real_now;
     }
     for (size_t i = 0; i < w->overlay.wires.count; i++)
         rlx_history_compare(w, &note.status, w->overlay.wires.at[i]);
@@ -211,7 +226,7 @@ static rlxResult_t open_locally(rlxComm_t comm)
                      roster->nranks,
                      .overlay = {roster->rank, roster->nranks, &events, .user = w},
                      .real_now = rlx_now(),
-                     .told_at = -NEWS_SECONDS,
+                     .calling = -1,
                      .fates = calloc(roster->nranks, 1),
                      .shrink.attempt = 1};
     if (!w->fates)
@@ -226,6 +241,32 @@ static rlxResult_t open_locally(rlxComm_t comm)
     return rlx_watch_enlist(w);
 }
 
+typedef struct {
+    rlx_watch *watch;
+    rlx_wait wait;
+    rlxResult_t result;
+} errand;
+
+/* Also shows the bootstrap's neighbours that this rank is not the one that holds them up. */
+static bool keep_calling(void *user)
+{
+    errand *e = user;
+    e->result = rlx_health_check(&e->watch->comm->health);
+    if (e->result == rlxSuccess)
+        e->result = rlx_tree_tend(&e->watch->comm->bootstrap, &e->wait);
+    return e->result == rlxSuccess;
+}
+
+static void begin_call(rlx_watch *w, int peer)
+{
+    rlx_watch_lock();
+    w->calling = peer;
+    for (size_t i = 0; i < w->overlay.wires.count; i++)
+        if (w->overlay.wires.at[i]->rank == peer)
+            w->overlay.wires.at[i]->heard = w->now;
+    rlx_watch_unlock();
+}
+
 static rlxResult_t call_neighbours(rlx_watch *w, double deadline)
 {
     for (int step = 1; step < w->nranks; step *= 2) {
@@ -233,10 +274,10 @@ static rlxResult_t call_neighbours(rlx_watch *w, double deadline)
         int fd;
         if (!rlx_overlay_calls(&w->overlay, peer))
             continue;
-        const int errnum =
-            rlx_overlay_call(&w->overlay, peer, deadline, &w->comm->node.board->stop, &fd);
-        if (errnum == ECANCELED)
-            return rlx_health_explain(&w->comm->health);
+        errand e = {.watch = w};
+        begin_call(w, peer);
+        const int errnum = rlx_overlay_call(&w->overlay, peer, deadline, keep_calling, &e, &fd);
+        RLX_TRY(e.result);
         if (rlx_is_shortage(errnum))
             return RLX_FAIL_ERRNO(errnum, "rank %d cannot connect to its neighbours (ulimit -n)",
                                   w->rank);
@@ -282,8 +323,6 @@ rlxResult_t rlx_watch_open(rlxComm_t comm)
 
     rlx_watch_lock();
     w->overlay.contacts = contacts;
-    for (size_t i = 0; i < w->overlay.wires.count; i++)
-        w->overlay.wires.at[i]->heard = w->now;
     rlx_watch_unlock();
     RLX_TRY(rlx_bootstrap_agree(b, "calling neighbours",
                                 call_neighbours(w, rlx_now() + comm->settings.timeout)));

@@ -32,6 +32,9 @@ void rlx_watch_end_setup(rlx_watch *w);
 /* Before a collective goes to a stream. */
 void rlx_watch_count_queued(rlx_watch *w);
 
+/* A call has been captured, so a replay of it may be queued at any time from now on. */
+void rlx_watch_note_capture(rlx_watch *w);
+
 /* Returns how many there are, and writes the first `capacity`. */
 int rlx_watch_list_lost(rlx_watch *w, int *ranks, int capacity);
 

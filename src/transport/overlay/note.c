@@ -51,6 +51,9 @@ bool rlx_note_is_valid(const rlx_note *note, int nranks)
     switch (note->kind) {
     case RLX_NOTE_STATUS:
     case RLX_NOTE_GOODBYE:
+        for (int side = 0; side < RLX_SIDES; side++)
+            if (note->status.fewest[side].leaver > (uint64_t)nranks)
+                return false;
         return is_history(&note->status.histories[0], nranks) &&
                is_history(&note->status.histories[1], nranks);
     case RLX_NOTE_LOSS:

@@ -19,8 +19,15 @@ typedef struct {
     rlx_past_call calls[RLX_RECENT]; /* the last one is number `begun` - 1 */
 } rlx_history;
 
+/* Of the ranks that have said goodbye, the one that made the fewest calls on a side. */
+typedef struct {
+    uint64_t begun;
+    uint64_t leaver; /* its rank plus 1, or 0 */
+} rlx_fewest;
+
 typedef struct {
     rlx_history histories[2];
+    rlx_fewest fewest[RLX_SIDES];
     uint64_t setups;  /* begun */
     uint64_t thinned; /* some rank has left, so the overlay may have come apart */
 } rlx_status;

@@ -4,7 +4,6 @@
 #include "transport/control/socket.h"
 
 #include <math.h>
-#include <stdatomic.h>
 #include <string.h>
 #include <sys/epoll.h>
 
@@ -115,16 +114,18 @@ static void start_dial(const rlx_overlay *o, int peer, bool regular, rlx_dial *d
     rlx_dial_start(dial, &o->contacts[peer].address, o->own.address.node, &greeting);
 }
 
-int rlx_overlay_call(const rlx_overlay *o, int peer, double deadline, const _Atomic uint64_t *stop,
-                     int *fd)
+int rlx_overlay_call(const rlx_overlay *o, int peer, double deadline, bool (*go_on)(void *),
+                     void *user, int *fd)
 {
     rlx_dial dial;
     int errnum;
     start_dial(o, peer, true, &dial);
     do {
         errnum = rlx_dial_advance(&dial, -1, fmin(deadline, rlx_now() + 0.05), fd);
-        if (errnum == EINPROGRESS && (atomic_load(stop) || rlx_now() >= deadline))
-            errnum = atomic_load(stop) ? ECANCELED : ETIMEDOUT;
+        if (errnum == EINPROGRESS && rlx_now() >= deadline)
+            errnum = ETIMEDOUT;
+        else if (errnum == EINPROGRESS && !go_on(user))
+            errnum = ECANCELED;
     } while (errnum == EINPROGRESS);
     rlx_dial_cancel(&dial);
     return errnum;

@@ -70,9 +70,9 @@ void rlx_overlay_close(rlx_overlay *o);
 bool rlx_overlay_calls(const rlx_overlay *o, int peer);
 
 /* Blocks. It reads only the contacts, so it may run beside the overlay's other uses. Returns 0 or
- * an errno value, which is ECANCELED once `*stop` is not 0. */
-int rlx_overlay_call(const rlx_overlay *o, int peer, double deadline, const _Atomic uint64_t *stop,
-                     int *fd);
+ * an errno value, which is ECANCELED if `go_on`, which is asked now and then, says no. */
+int rlx_overlay_call(const rlx_overlay *o, int peer, double deadline, bool (*go_on)(void *),
+                     void *user, int *fd);
 
 /* Takes a connection to `peer`. */
 void rlx_overlay_attach(rlx_overlay *o, int peer, int fd);
