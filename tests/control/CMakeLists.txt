@@ -15,7 +15,7 @@ target_link_options(losses_test PRIVATE LINKER:--wrap=sendmsg)
 rlx_add_test(control.killed-in-init COMMAND losses_test kill 01011 2 1 LABELS no-tsan)
 rlx_add_test(control.creator-killed-in-init COMMAND losses_test kill 0011 0 3 LABELS heavy)
 rlx_add_test(control.killed-in-split COMMAND losses_test split 0101 2 4 LABELS heavy)
-rlx_add_test(control.stopped-in-init COMMAND losses_test stop 00011 2 5 LABELS heavy)
+rlx_add_test(control.stopped-in-init COMMAND losses_test stop 01234 4 1 LABELS heavy)
 
 # The script builds the fuzzer, with clang. This target only lets the linter see it.
 add_library(fuzz_objects OBJECT EXCLUDE_FROM_ALL fuzz.c)
