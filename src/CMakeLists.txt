@@ -2,8 +2,9 @@
 add_library(rlx_core STATIC
   base/call.c base/error.c base/layout.c base/log.c base/settings.c base/thread.c base/types.c
 
-  transport/bell.c transport/host_link.c transport/node.c transport/roster.c transport/segment.c
-  transport/messenger.c transport/network.c transport/parcel.c transport/writer.c
+  transport/bell.c transport/courier.c transport/host_link.c transport/messenger.c
+  transport/network.c transport/node.c transport/parcel.c transport/roster.c transport/segment.c
+  transport/writer.c
 
   host/alloc.c host/background.c host/blocks.c host/collectives.c host/comm.c host/engine.c
   host/executor.c host/group.c host/health.c host/heap.c host/info.c host/init.c host/launcher.c
@@ -16,10 +17,10 @@ set(cuda_summary "none")
 if(RLX_HAVE_CUDA)
   target_sources(rlx_core PRIVATE
     device/driver.c device/encoder.c device/launch.c device/pool.c device/runner.c
-    transport/gateway.c transport/proxy.c
-    transport/gpu_link.c transport/gpu_peers.c transport/gpu_region.c transport/pinned.c
-    host/gpu/checks.c host/gpu/devices.c host/gpu/probe.c host/gpu/rma.c
-    host/gpu/run.c host/gpu/side.c)
+    transport/gateway.c transport/gpu_link.c transport/gpu_peers.c transport/gpu_region.c
+    transport/pinned.c transport/proxy.c
+    host/gpu/checks.c host/gpu/devices.c host/gpu/probe.c host/gpu/rma.c host/gpu/run.c
+    host/gpu/side.c host/gpu/traffic.c)
   target_include_directories(rlx_core SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
   rlx_embed_kernel(rlx_core rlx_kernel_image device/kernel/collective.cu)
   list(TRANSFORM RLX_KERNEL_ARCHS REPLACE "(.+)" "sm_\\1, " OUTPUT_VARIABLE archs)

@@ -98,7 +98,7 @@ static rlxResult_t open_gateway(rlxComm_t comm)
     return rlx_proxy_attach(&side->proxy);
 }
 
-static rlx_gpu_link *new_link_table(rlxComm_t comm)
+rlx_gpu_link *rlx_gpu_new_link_table(rlxComm_t comm)
 {
     return calloc((size_t)comm->roster.nranks * 2 * RLX_LINK_CLASSES, sizeof(rlx_gpu_link));
 }
@@ -107,7 +107,7 @@ static rlxResult_t install_links(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
     const rlx_node *node = &comm->node;
-    rlx_gpu_link *table = new_link_table(comm);
+    rlx_gpu_link *table = rlx_gpu_new_link_table(comm);
     rlxResult_t result = table ? rlxSuccess : RLX_NO_MEMORY("GPU links");
     for (unsigned channel = 0; result == rlxSuccess && channel < side->links.geometry.channels;
          channel++) {
@@ -216,7 +216,7 @@ void rlx_gpu_close(rlxComm_t comm)
     free(side);
 }
 
-static rlxResult_t wait_for_kernels(rlxComm_t comm)
+rlxResult_t rlx_gpu_wait_for_kernels(rlxComm_t comm)
 {
     RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
     return rlx_driver_end_setup(RLX_CU(EventSynchronize, comm->gpu->runner.last_launch));
@@ -224,51 +224,12 @@ static rlxResult_t wait_for_kernels(rlxComm_t comm)
 
 rlxResult_t rlx_gpu_drain(rlxComm_t comm)
 {
-    RLX_TRY(wait_for_kernels(comm));
+    RLX_TRY(rlx_gpu_wait_for_kernels(comm));
     if (rlx_proxy_drain(&comm->gpu->proxy, &comm->timeout))
         return rlxSuccess;
     return RLX_FAIL(rlxTimeout,
                     "rank %d waited %g s (RLX_TIMEOUT) for other nodes to take what its GPU sent",
                     comm->roster.rank, comm->timeout);
-}
-
-static void add_channel_traffic(rlxComm_t comm, const rlx_gpu_link *table, rlx_traffic *by_rank)
-{
-    const rlx_node *node = &comm->node;
-    const size_t count = (size_t)comm->roster.nranks * RLX_LINK_CLASSES;
-    for (size_t i = 0; i < count; i++) {
-        const int rank = (int)(i / RLX_LINK_CLASSES),
-                  seat = rlx_layout_local(&comm->roster.layout, rank);
-        rlx_traffic *t = &by_rank[rank];
-        t->seconds_waited += 1e-9 * (double)table[i].waited_ns;
-        if (rank == comm->roster.rank || rlx_roster_is_remote(&comm->roster, rank))
-            continue;
-        t->link = rlx_gpu_link_kind(&comm->gpu->peers, seat);
-        t->bytes_received += table[i].bytes;
-        t->bytes_sent += table[count + i].bytes;
-        t->slots_received += table[i].next - rlx_first_slot(seat, node->seat);
-        t->slots_sent += table[count + i].next - rlx_first_slot(node->seat, seat);
-    }
-}
-
-static rlxResult_t read_link_tables(rlxComm_t comm, rlx_traffic *by_rank)
-{
-    rlx_gpu_link *table = new_link_table(comm);
-    rlxResult_t result = table ? rlxSuccess : RLX_NO_MEMORY("GPU links");
-    for (unsigned i = 0; result == rlxSuccess && i < comm->gpu->links.geometry.channels; i++)
-        if ((result = rlx_runner_get_links(&comm->gpu->runner, i, table)) == rlxSuccess)
-            add_channel_traffic(comm, table, by_rank);
-    free(table);
-    return result;
-}
-
-rlxResult_t rlx_gpu_read_traffic(rlxComm_t comm, rlx_traffic *by_rank)
-{
-    RLX_TRY(wait_for_kernels(comm));
-    RLX_TRY(rlx_driver_begin_setup(comm->binding.context));
-    RLX_TRY(rlx_driver_end_setup(read_link_tables(comm, by_rank)));
-    rlx_proxy_add_traffic(&comm->gpu->proxy, by_rank);
-    return rlxSuccess;
 }
 
 void rlx_gpu_tend(rlxComm_t comm)

@@ -25,6 +25,11 @@ struct rlx_gpu_side {
     atomic_int announced; /* requests that are on the desk, or about to be */
 };
 
+/* Zeroed room for one channel's links, to be freed; or NULL. */
+rlx_gpu_link *rlx_gpu_new_link_table(rlxComm_t comm);
+
+rlxResult_t rlx_gpu_wait_for_kernels(rlxComm_t comm);
+
 /* Opens the desk, if it is needed and not open yet. The rank's context is current. */
 rlxResult_t rlx_gpu_open_desk(rlxComm_t comm);
 

@@ -22,7 +22,7 @@ rlxResult_t rlx_station_reject(const rlx_station *s, int peer, const char *what)
                      s->comm->roster.rank, what, peer);
 }
 
-static rlxResult_t report_timeout(const rlx_station *s, int peer, const char *what)
+rlxResult_t rlx_station_time_out(const rlx_station *s, int peer, const char *what)
 {
     const int rank = s->comm->roster.rank;
     if (peer == RLX_ANY_RANK)
@@ -33,88 +33,7 @@ static rlxResult_t report_timeout(const rlx_station *s, int peer, const char *wh
                      s->comm->timeout, what, peer, rlx_roster_host(&s->comm->roster, peer));
 }
 
-/* Flushing */
-
-rlx_contact *rlx_station_touch(rlx_station *s, int peer)
-{
-    rlx_contact *c = &s->contacts[peer];
-    if (!c->dirty && !c->syncing)
-        s->unflushed[s->nunflushed++] = peer;
-    if (!c->dirty)
-        c->dirty = s->epoch;
-    return c;
-}
-
-void rlx_station_request(rlx_station *s, int peer, rlx_record record)
-{
-    rlx_courier_commit(&s->courier, peer, RLX_REQUESTS, record);
-    rlx_station_touch(s, peer)->wrote_records = true;
-}
-
-/* Its reply comes after those to all earlier requests. If there is no room, the next poll tries. */
-static rlxResult_t start_sync(rlx_station *s, int peer)
-{
-    rlx_contact *c = &s->contacts[peer];
-    if (c->wrote_records && !rlx_courier_reserve(&s->courier, peer, RLX_REQUESTS, 0))
-        return rlxSuccess;
-    if (c->wrote_records)
-        rlx_courier_commit(&s->courier, peer, RLX_REQUESTS, (rlx_record){.kind = RLX_RECORD_SYNC});
-    if (c->put_natively)
-        RLX_TRY(rlx_native_flush(s, peer, &c->unfinished[c->turn]));
-    c->sync_is_due = c->wrote_records;
-    c->wrote_records = c->put_natively = false;
-    c->turn ^= 1;
-    c->syncing = c->dirty;
-    c->dirty = 0;
-    return rlxSuccess;
-}
-
-static rlxResult_t advance_flushes(rlx_station *s, bool *moved)
-{
-    uint64_t oldest = s->epoch;
-    for (size_t i = 0; s->flushed + 1 < s->epoch && i < s->nunflushed;) {
-        rlx_contact *c = &s->contacts[s->unflushed[i]];
-        if (!c->sync_is_due && !c->unfinished[c->turn ^ 1])
-            c->syncing = 0;
-        if (!c->syncing && c->dirty && c->dirty < s->epoch)
-            RLX_TRY(start_sync(s, s->unflushed[i]));
-        if (c->syncing || c->dirty) {
-            oldest = rlx_min(oldest, c->syncing ? c->syncing : c->dirty);
-            i++;
-        } else {
-            s->unflushed[i] = s->unflushed[--s->nunflushed];
-        }
-    }
-    if (oldest - 1 > s->flushed) {
-        s->flushed = oldest - 1;
-        *moved = true;
-        rlx_bell_ring(&own_seat(s)->bell);
-    }
-    return rlxSuccess;
-}
-
-static rlxResult_t check_flushes(rlx_station *s, double now)
-{
-    for (size_t i = 0; s->flushed + 1 < s->epoch && i < s->nunflushed; i++) {
-        const rlx_contact *c = &s->contacts[s->unflushed[i]];
-        if (!c->syncing && c->dirty == s->epoch)
-            continue;
-        RLX_TRY(rlx_courier_expect(&s->courier, s->unflushed[i]));
-        if (now - s->last_move > s->comm->timeout)
-            return report_timeout(s, s->unflushed[i], "the end of a flush");
-    }
-    return rlxSuccess;
-}
-
 /* Serving */
-
-static rlxResult_t answer_sync(rlx_station *s, int peer)
-{
-    if (!rlx_courier_reserve(&s->courier, peer, RLX_REPLIES, 0))
-        return rlxInProgress;
-    rlx_courier_commit(&s->courier, peer, RLX_REPLIES, (rlx_record){.kind = RLX_RECORD_SYNCED});
-    return rlxSuccess;
-}
 
 static rlxResult_t read_record(void *user, int peer, rlx_link_class stream, rlx_record record,
                                const void *payload)
@@ -125,7 +44,7 @@ static rlxResult_t read_record(void *user, int peer, rlx_link_class stream, rlx_
     if (record.kind == RLX_RECORD_ACTIVE)
         return rlx_active_read(s, peer, stream == RLX_REPLIES, record, payload);
     if (stream == RLX_REQUESTS)
-        return record.kind == RLX_RECORD_SYNC ? answer_sync(s, peer)
+        return record.kind == RLX_RECORD_SYNC ? rlx_flushes_answer(s, peer)
                                               : rlx_access_serve(s, peer, record, payload);
     if (record.kind != RLX_RECORD_SYNCED)
         return rlx_access_collect(s, peer, record, payload);
@@ -135,10 +54,10 @@ static rlxResult_t read_record(void *user, int peer, rlx_link_class stream, rlx_
 
 static rlxResult_t serve(rlx_station *s, bool *moved)
 {
-    RLX_TRY(advance_flushes(s, moved));
+    RLX_TRY(rlx_flushes_advance(s, moved));
     RLX_TRY(rlx_courier_poll(&s->courier, read_record, s, moved));
     if (*moved)
-        RLX_TRY(advance_flushes(s, moved));
+        RLX_TRY(rlx_flushes_advance(s, moved));
     rlx_courier_seal(&s->courier);
 
     const double now = rlx_now();
@@ -147,7 +66,7 @@ static rlxResult_t serve(rlx_station *s, bool *moved)
         rlx_bell_ring(&own_seat(s)->access_bell);
     } else if (now - s->last_check > CHECK_SECONDS) {
         s->last_check = now;
-        return check_flushes(s, now);
+        return rlx_flushes_check(s, now);
     }
     return rlxSuccess;
 }
@@ -228,7 +147,7 @@ rlxResult_t rlx_station_wait(rlx_station *s, bool (*is_over)(void *arg), void *a
         } else if (waiter.nap != 0) {
             since = since != 0 ? since : rlx_now();
             if (rlx_now() - fmax(since, s->last_move) > s->comm->timeout)
-                result = report_timeout(s, peer, what);
+                result = rlx_station_time_out(s, peer, what);
             else if (peer != RLX_ANY_RANK)
                 result = rlx_courier_expect(&s->courier, peer);
         }
@@ -273,34 +192,6 @@ rlxResult_t rlx_station_reserve(rlx_station *s, int peer, rlx_link_class stream,
                               : rlx_station_wait(s, has_room, &request, peer, "room to send");
 }
 
-static uint64_t take_ticket(rlx_station *s)
-{
-    if (!s->nunflushed)
-        return s->flushed = s->epoch++;
-    if (s->flushed + 1 == s->epoch)
-        s->last_move = rlx_now();
-    return s->epoch++;
-}
-
-typedef struct {
-    const rlx_station *station;
-    uint64_t ticket;
-} flush;
-
-static bool is_flushed(void *arg)
-{
-    const flush *f = arg;
-    return f->station->flushed >= f->ticket;
-}
-
-rlxResult_t rlx_station_flush(rlx_station *s)
-{
-    RLX_TRY(rlx_station_enter(s));
-    flush f = {s, take_ticket(s)};
-    return rlx_station_leave(
-        s, rlx_station_wait(s, is_flushed, &f, RLX_ANY_RANK, "the end of a flush"));
-}
-
 static bool has_sent_all(void *courier)
 {
     return ((const rlx_courier *)courier)->messenger.unfinished == 0;
@@ -312,22 +203,6 @@ rlxResult_t rlx_station_send_off(rlx_station *s)
     rlx_courier_seal(&s->courier);
     return rlx_station_leave(
         s, rlx_station_wait(s, has_sent_all, &s->courier, RLX_ANY_RANK, "its messages to leave"));
-}
-
-rlxResult_t rlx_station_try_flush(rlx_station *s, uint64_t *ticket)
-{
-    bool moved = false;
-    pthread_mutex_lock(&s->lock);
-    const bool is_new = *ticket == 0;
-    if (is_new)
-        *ticket = take_ticket(s);
-    rlxResult_t result = s->flushed < *ticket ? rlx_station_poll(s, &moved) : rlxSuccess;
-    if (result == rlxSuccess && s->flushed < *ticket)
-        result = rlxInProgress;
-    if (is_new)
-        return rlx_station_leave(s, result);
-    pthread_mutex_unlock(&s->lock);
-    return result;
 }
 
 /* The thread */

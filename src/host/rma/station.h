@@ -119,6 +119,13 @@ rlx_contact *rlx_station_touch(rlx_station *s, int peer);
 /* Commits a request, for the next flush to complete. */
 void rlx_station_request(rlx_station *s, int peer, rlx_record record);
 
+/* For the station's poll: advancing flushes, failing one that is stuck, and serving a peer's. */
+rlxResult_t rlx_flushes_advance(rlx_station *s, bool *moved);
+rlxResult_t rlx_flushes_check(rlx_station *s, double now);
+rlxResult_t rlx_flushes_answer(rlx_station *s, int peer);
+
+/* Both report, and return the result. */
+rlxResult_t rlx_station_time_out(const rlx_station *s, int peer, const char *what);
 rlxResult_t rlx_station_reject(const rlx_station *s, int peer, const char *what);
 
 #endif
