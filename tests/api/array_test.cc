@@ -34,7 +34,7 @@ std::vector<Way> ways(bool host_only)
 }
 
 constexpr int nranks = 3;
-rlxStream_t const host = RLX_STREAM_HOST;
+auto *const host = RLX_STREAM_HOST;
 
 Shape shape_on(Side side, const char *nodes, int ranks = nranks)
 {
