@@ -69,9 +69,8 @@ static rlxResult_t settle(rlx_health *health, rlxResult_t own, const rlx_error *
 {
     const rlx_node *node = health->node;
     pthread_mutex_lock(&health->lock);
-    const bool is_new = health->failure.result == rlxSuccess;
     uint64_t stop = atomic_load(&node->board->stop);
-    if (is_new)
+    if (health->failure.result == rlxSuccess)
         rlx_error_keep(&health->failure, stop        ? report_stop(node, stop)
                                          : published ? report_published(node->roster, *published)
                                                      : own);
@@ -83,7 +82,7 @@ static rlxResult_t settle(rlx_health *health, rlxResult_t own, const rlx_error *
             rlx_bell_ring(&node->board->seats[seat].bell);
     }
     pthread_mutex_unlock(&health->lock);
-    if (is_new && health->on_failure)
+    if (health->on_failure)
         health->on_failure(health->watcher);
     return rlx_error_raise(&health->failure);
 }

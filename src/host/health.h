@@ -12,7 +12,7 @@ typedef struct {
     rlx_error failure;    /* set once */
     atomic_bool reported; /* some call has returned it */
 
-    /* Or NULL. Called when the failure has been set, on the thread that did it. */
+    /* Or NULL. Called by each thread that is about to return the failure. */
     void (*on_failure)(void *watcher);
     void *watcher;
 } rlx_health;
