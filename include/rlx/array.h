@@ -4,7 +4,7 @@
  * <rlx/rma.h> says so, and may be made in the same ways: on a CUDA stream for device memory; on the
  * host blocking, in a group, or deferred. That covers all its buffers, lists of indices included.
  * Buffers are aligned to their element, and must not overlap the array or each other. A call that
- * is refused has changed nothing.
+ * is refused for its arguments has changed nothing.
  *
  * An array's memory goes with its communicator, but its handle does not: after rlxCommAbort() or
  * rlxCommDestroy() calls on it fail, and rlxArrayDestroy() still frees it. */

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 rlx_driver rlx_cu;
 
@@ -109,4 +110,15 @@ rlxResult_t rlx_driver_end_setup(rlxResult_t result)
 {
     rlx_cu.ThreadExchangeStreamCaptureMode(&mode_before_setup);
     return rlx_driver_leave(result);
+}
+
+rlxResult_t rlx_driver_pin_new(void **host, size_t *bytes, CUdeviceptr *device)
+{
+    *bytes = rlx_round_up(*bytes, 64 * RLX_KIB);
+    void *made = mmap(NULL, *bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (made == MAP_FAILED)
+        return RLX_FAIL_ERRNO(errno, "cannot reserve %zu bytes of memory for the GPU", *bytes);
+    madvise(made, *bytes, MADV_DONTFORK); /* a write after a fork must not move it from the GPU */
+    *host = made;
+    return rlx_driver_pin(made, *bytes, device);
 }

@@ -2,10 +2,8 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/settings.h"
 #include "device/program.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -15,13 +13,11 @@
 
 rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes)
 {
-    bytes = rlx_round_up(bytes, 64 * RLX_KIB);
-    void *host = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (host == MAP_FAILED)
-        return RLX_FAIL_ERRNO(errno, "cannot reserve %zu bytes (RLX_WORK_BUFFSIZE)", bytes);
-    madvise(host, bytes, MADV_DONTFORK); /* a write after a fork must not move it from the GPU */
-    *pool = (rlx_pool){.host = host, .bytes = bytes};
-    return rlx_driver_pin(host, bytes, &pool->device);
+    *pool = (rlx_pool){.bytes = bytes};
+    void *host = NULL;
+    const rlxResult_t result = rlx_driver_pin_new(&host, &pool->bytes, &pool->device);
+    pool->host = host;
+    return result;
 }
 
 /* Also a graph's destructor, so it calls nothing of CUDA's. */

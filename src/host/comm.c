@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "host/group.h"
 #include "host/observe/trace.h"
 #include "host/rma/station.h"
 
@@ -150,6 +151,16 @@ rlxResult_t rlx_comm_refuse_failed(rlxComm_t comm)
     return atomic_exchange(&comm->health.reported, true)
                ? rlx_error_classify(result, rlxErrorFailedEarlier)
                : result;
+}
+
+rlxResult_t rlx_comm_check_may_wait(rlxComm_t comm, const char *function)
+{
+    RLX_TRY(rlx_comm_check_usable(comm, function));
+    if (rlx_group_is_open())
+        return RLX_FAIL(rlxInvalidUsage,
+                        "%s waits for the other ranks, so it cannot be called inside a group",
+                        function);
+    return rlxSuccess;
 }
 
 rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function)

@@ -112,6 +112,9 @@ static inline rlxResult_t rlx_comm_check_usable(rlxComm_t comm, const char *func
     return rlx_health_is_stopped(&comm->health) ? rlx_comm_refuse_failed(comm) : rlxSuccess;
 }
 
+/* The same for a call that waits for the other ranks at once, which it must not do in a group. */
+rlxResult_t rlx_comm_check_may_wait(rlxComm_t comm, const char *function);
+
 /* Waits until this rank's queued calls are done, and returns the failure if there is one. */
 rlxResult_t rlx_comm_drain(rlxComm_t comm);
 

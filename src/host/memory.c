@@ -1,7 +1,6 @@
 #include "host/memory.h"
 
 #include "host/comm.h"
-#include "host/group.h"
 #include "host/rma/access.h"
 
 #include <unistd.h>
@@ -143,11 +142,7 @@ rlxResult_t rlxSymAlloc(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t c
     if (ptr)
         *ptr = NULL;
     RLX_ENTER(comm);
-    RLX_TRY(rlx_comm_check_usable(comm, __func__));
-    if (rlx_group_is_open())
-        return RLX_FAIL(
-            rlxInvalidUsage,
-            "rlxSymAlloc waits for the other ranks, so it cannot be called inside a group");
+    RLX_TRY(rlx_comm_check_may_wait(comm, __func__));
     rlx_comm_before_exchange(comm);
     return rlx_comm_after_exchange(comm, allocate(ptr, bytes, kind, comm));
 }

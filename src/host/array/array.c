@@ -142,16 +142,6 @@ rlxResult_t rlx_array_complete(const rlx_array_call *c, bool fetches)
     return fetches || rlx_group_is_open() ? rlxFlush(c->array->comm, RLX_STREAM_HOST) : rlxSuccess;
 }
 
-static rlxResult_t check_collective(rlxComm_t comm, const char *function)
-{
-    RLX_TRY(rlx_comm_check_usable(comm, function));
-    if (rlx_group_is_open())
-        return RLX_FAIL(rlxInvalidUsage,
-                        "%s waits for the other ranks, so it cannot be called inside a group",
-                        function);
-    return rlxSuccess;
-}
-
 /* What a rank asks for, in words that other ranks can compare and quote. */
 typedef struct {
     char text[96];
@@ -269,7 +259,7 @@ rlxResult_t rlxArrayCreate(rlxArray_t *array, size_t count, rlxDataType_t type, 
     if (array)
         *array = NULL;
     RLX_ENTER(comm);
-    RLX_TRY(check_collective(comm, __func__));
+    RLX_TRY(rlx_comm_check_may_wait(comm, __func__));
 
     const struct rlxArray shape = {RLX_ARRAY_MAGIC,
                                    comm,
@@ -300,7 +290,7 @@ static rlxResult_t close_parts(rlxArray_t a)
     rlxComm_t comm = a->comm;
     rlx_allocation place = {0};
     wish mine = {{0}};
-    RLX_TRY(check_collective(comm, function));
+    RLX_TRY(rlx_comm_check_may_wait(comm, function));
     rlx_heap_locate(&comm->memory.heaps[a->kind], (uint64_t)a->base, &place);
     snprintf(mine.text, sizeof mine.text, "the array of %zu at %d:%u:%llu in the heap", a->count,
              (int)a->kind, (unsigned)place.segment, (unsigned long long)place.offset);

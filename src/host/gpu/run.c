@@ -163,8 +163,11 @@ static rlxResult_t run_bundles(bundle *bundles, size_t nbundles, rlx_task *tasks
 {
     for (bundle *b = bundles; b < bundles + nbundles; b++) {
         RLX_TRY(find_capture(b));
-        for (size_t i = 0; i < b->nmembers; i++)
+        for (size_t i = 0; i < b->nmembers; i++) {
+            if (b->capture.graph)
+                rlx_watch_note_capture(b->members[i].comm->watch);
             RLX_TRY(encode(b->members[i].comm, tasks, count));
+        }
     }
     return launch_all(bundles, nbundles);
 }

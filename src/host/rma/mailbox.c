@@ -1,7 +1,6 @@
 #include "host/rma/mailbox.h"
 
 #include "host/comm.h"
-#include "host/group.h"
 
 #include <string.h>
 
@@ -38,18 +37,7 @@ void rlx_mailboxes_close(rlx_station *s)
     free(s->mailboxes.at);
 }
 
-static rlxResult_t check_collective(rlxComm_t comm, const char *function)
-{
-    RLX_TRY(rlx_comm_check_usable(comm, function));
-    if (rlx_group_is_open())
-        return RLX_FAIL(rlxInvalidUsage,
-                        "%s waits for the other ranks, so it cannot be called inside a group",
-                        function);
-    rlx_comm_before_exchange(comm);
-    return rlxSuccess;
-}
-
-/* Collective. `what` completes "rank N ... `mine`". */
+/* Collective. `what` is the argument's name. */
 static rlxResult_t check_all_equal(rlxComm_t comm, const char *function, const char *what, int mine)
 {
     int *all, other = 0;
@@ -140,7 +128,8 @@ rlxResult_t rlxMailboxCreate(rlxMailbox_t *mailbox, const rlxHandler_t *handlers
     if (mailbox)
         *mailbox = 0;
     RLX_ENTER(comm);
-    RLX_TRY(check_collective(comm, __func__));
+    RLX_TRY(rlx_comm_check_may_wait(comm, __func__));
+    rlx_comm_before_exchange(comm);
     return rlx_comm_after_exchange(comm, create(mailbox, handlers, nhandlers, user, comm));
 }
 
@@ -163,6 +152,7 @@ static rlxResult_t destroy(rlxMailbox_t mailbox, rlxComm_t comm)
 rlxResult_t rlxMailboxDestroy(rlxMailbox_t mailbox, rlxComm_t comm)
 {
     RLX_ENTER(comm);
-    RLX_TRY(check_collective(comm, __func__));
+    RLX_TRY(rlx_comm_check_may_wait(comm, __func__));
+    rlx_comm_before_exchange(comm);
     return rlx_comm_after_exchange(comm, destroy(mailbox, comm));
 }
