@@ -24,7 +24,8 @@
 
 static inline void *rlx_vector_grow(void *items, size_t *room, size_t needed, size_t item_bytes)
 {
-    const size_t wanted = rlx_max(needed, rlx_max(8, 2 * *room));
+    /* It starts within the sizes that malloc keeps at hand. */
+    const size_t wanted = rlx_max(needed, rlx_max(rlx_min(8, 1024 / item_bytes), 2 * *room));
     void *grown = reallocarray(items, wanted, item_bytes);
     if (!grown)
         return items;

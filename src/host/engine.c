@@ -266,13 +266,34 @@ void rlx_engine_post(rlx_engine *engine, rlx_task *task)
     release(engine);
 }
 
-/* Runs a task that has the engine to itself, for as long as it is worth spinning. */
-static bool sprint(rlx_engine *engine, rlx_task *task)
+/* Advances each unfinished task that no earlier one holds up, and counts those that are left. */
+RLX_INLINE rlxResult_t advance_few(rlx_engine *engine, rlx_task *tasks, size_t count, size_t *left,
+                                   bool *moved)
+{
+    size_t queues[RLX_FEW_TASKS];
+    *left = 0;
+    for (rlx_task *task = tasks; task < tasks + count; task++) {
+        const size_t queue = rlx_task_queue(task);
+        bool held_up = false;
+        for (size_t i = 0; i < *left; i++)
+            held_up |= queues[i] == queue;
+        if (!held_up && !rlx_task_is_done(task))
+            RLX_TRY(advance(engine, task, moved));
+        if (held_up || !rlx_task_is_done(task))
+            queues[(*left)++] = queue;
+    }
+    return rlxSuccess;
+}
+
+/* Runs tasks that have the engine to themselves, for as long as it is worth spinning. It takes no
+ * atomic operation, each of which would wait for the stores to a peer's slots. */
+RLX_INLINE bool sprint(rlx_engine *engine, rlx_task *tasks, size_t count)
 {
     for (unsigned idle = 0; rlx_health_check(engine->health) == rlxSuccess;) {
         bool moved = false;
-        rlxResult_t result = advance(engine, task, &moved);
-        if (result == rlxSuccess && rlx_task_is_done(task))
+        size_t left;
+        rlxResult_t result = advance_few(engine, tasks, count, &left, &moved);
+        if (result == rlxSuccess && !left)
             return true;
         if (result == rlxSuccess)
             result = drive_network(engine, &moved);
@@ -292,21 +313,32 @@ static bool sprint(rlx_engine *engine, rlx_task *task)
     return false;
 }
 
-rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task)
+RLX_INLINE rlxResult_t run(rlx_engine *engine, rlx_task *tasks, size_t count)
 {
     claim(engine);
-    begin(engine, task);
-    if (!count_busy(engine) && sprint(engine, task)) {
+    for (size_t i = 0; i < count; i++)
+        begin(engine, &tasks[i]);
+    if (!count_busy(engine) && sprint(engine, tasks, count)) {
         release(engine);
         return rlxSuccess;
     }
 
+    /* Those that are done only pass through their queues. */
     struct rlxWork work;
-    rlx_work_init(&work, 1, &engine, 1);
-    task->work = &work;
-    enqueue(engine, task);
+    rlx_work_init(&work, count, &engine, 1);
+    for (size_t i = 0; i < count; i++) {
+        tasks[i].work = &work;
+        enqueue(engine, &tasks[i]);
+    }
     release(engine);
     return rlx_work_drive(&work, INFINITY);
+}
+
+rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task) { return run(engine, task, 1); }
+
+rlxResult_t rlx_engine_run_few(rlx_engine *engine, rlx_task *tasks, size_t count)
+{
+    return run(engine, tasks, count);
 }
 
 static int arm_network(void *user)

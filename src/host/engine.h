@@ -50,6 +50,10 @@ void rlx_engine_close(rlx_engine *engine);
 /* Runs one task to its end. It makes no allocation or system call if the peers are prompt. */
 rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task);
 
+/* The same for a small group. */
+#define RLX_FEW_TASKS 16
+rlxResult_t rlx_engine_run_few(rlx_engine *engine, rlx_task *tasks, size_t count);
+
 /* Queues a task, which then is reported to its work exactly once, whatever happens. */
 void rlx_engine_post(rlx_engine *engine, rlx_task *task);
 

@@ -196,8 +196,22 @@ static rlxResult_t run_here(struct rlxWork *work)
     return result;
 }
 
+static bool are_few_on_one_engine(const rlx_task *tasks, size_t count)
+{
+    for (size_t i = 1; i < count && i < RLX_FEW_TASKS; i++)
+        if (tasks[i].comm != tasks->comm)
+            return false;
+    return count > 0 && count <= RLX_FEW_TASKS;
+}
+
 rlxResult_t rlx_work_start(rlx_task *tasks, size_t count, rlxWork_t *handle)
 {
+    if (!handle && !rlx_tracing() && are_few_on_one_engine(tasks, count)) {
+        const rlxResult_t result = rlx_engine_run_few(&tasks->comm->engine, tasks, count);
+        rlx_tasks_free(tasks, count);
+        return result;
+    }
+
     struct rlxWork on_stack, *work = handle ? malloc(sizeof *work) : &on_stack;
     if (!work) {
         const rlxResult_t result = abandon(tasks, count, RLX_NO_MEMORY("a work handle"));

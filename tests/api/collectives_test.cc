@@ -129,6 +129,7 @@ TEST_P(Collective, AcrossNodes)
             cases.resize(16);
         Shape s = shape(nranks);
         s.nodes = nodes;
+        s.ends_together = true;
         s.symmetric = nodes == "0011";
         s.config.zeroCopy = nodes != "00011";
         World world(s);

@@ -339,7 +339,7 @@ int limit_leaving(int spare)
 TEST(Shortage, OfDescriptorsOnOneRankFailsAllWithoutATimeout)
 {
     // Each number runs out at another point of init. Some take seconds, so all run side by side.
-    constexpr int most = 12;
+    constexpr int most = 16;
     in_processes(most, [](int index) {
         run(As::processes, 4, [=](const Rank &me) {
             const int spare = index + 1;

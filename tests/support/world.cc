@@ -4,6 +4,7 @@
 #include <rlx/mpi.h>
 #endif
 
+#include <algorithm>
 #include <cstring>
 #include <spawn.h>
 #include <stdexcept>
@@ -239,8 +240,13 @@ void World::allocate()
 
 World::~World()
 {
-    for (const Rank &rank : ranks)
+    const auto destroy = [](const Rank &rank) {
         EXPECT_EQ(rlxCommDestroy(rank.comm), rlxSuccess) << rlxGetLastError(nullptr);
+    };
+    if (shape.ends_together)
+        threaded(destroy);
+    else
+        std::for_each(ranks.begin(), ranks.end(), destroy);
     for (const Rank &rank : ranks) {
         if (!shape.symmetric && shape.side == Side::host)
             free(rank.memory);

@@ -42,7 +42,8 @@ struct Shape {
     rlxConfig_t config = RLX_CONFIG_INITIALIZER;
     bool default_links = false; /* otherwise slots are small, so that small messages fill them */
     bool symmetric = false;
-    bool fused = false; /* one GPU and one stream for all ranks */
+    bool fused = false;         /* one GPU and one stream for all ranks */
+    bool ends_together = false; /* faster, as a closing network waits for its peers' answers */
     size_t memory = 16 << 20;
 
     /* Each rank's node, as a digit, repeating if there are more ranks. RLXTEST_NODES sets it for

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "transport/net/builtin.h"
+#include <string.h>
 
 /* A forced close needs nothing from the peer, so this is only a guard. */
 #define SECONDS_TO_FORCE 2
@@ -139,10 +140,13 @@ static void stop_worker(rlx_ucx *ucx, double seconds)
     ucx->closing = true;
     if (seconds > 0)
         end_endpoints(ucx, false, seconds);
-    end_endpoints(ucx, true, SECONDS_TO_FORCE);
+    /* UCX 1.13 can end the process if it makes progress while it drops unfinished transfers. */
+    const bool hurry =
+        (seconds == 0 || ucx->closing_requests) && strncmp(rlx_net_ucx_version(), "1.13", 4) == 0;
+    end_endpoints(ucx, true, hurry ? 0 : SECONDS_TO_FORCE);
     /* A forced close leaves chores, one after another, that progress does not count. UCX 1.22 can
      * corrupt the heap if the worker goes first. */
-    for (int i = 0; i < 16; i++)
+    for (int i = 0; i < 16 && !hurry; i++)
         rlx_ucp.worker_progress(ucx->worker);
     for (size_t i = 0; i < ucx->remotes.count; i++)
         rlx_ucp.rkey_destroy(ucx->remotes.at[i]);
