@@ -82,7 +82,7 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
     const double now = rlx_now();
     if (waiter->yielding_since == 0)
         waiter->yielding_since = now;
-    if (now - waiter->yielding_since < YIELD_SECONDS) {
+    if (!waiter->sleeps_at_once && now - waiter->yielding_since < YIELD_SECONDS) {
         sched_yield();
         return;
     }

@@ -40,8 +40,9 @@ static inline void rlx_cpu_relax(void)
 /* Set the fields before `turns`, and zero the rest. */
 typedef struct {
     rlx_bell *bell;
-    unsigned spins;     /* 0 where threads outnumber cores */
-    double longest_nap; /* bounds the delay for news that does not ring this bell */
+    unsigned spins;      /* 0 where threads outnumber cores */
+    bool sleeps_at_once; /* for a thread that shares its core: a yield would cost it its turn */
+    double longest_nap;  /* bounds the delay for news that does not ring this bell */
 
     /* Optional: returns a descriptor to sleep on beside the bell's socket, or -1 not to sleep. */
     int (*arm)(void *user);

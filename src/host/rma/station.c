@@ -222,6 +222,7 @@ static void *run(void *arg)
     rlx_station *s = arg;
     const bool armed = s->bell_socket >= 0, hears_all = armed || s->comm->roster.layout.nodes == 1;
     rlx_waiter waiter = {.bell = &own_seat(s)->service_bell,
+                         .sleeps_at_once = hears_all,
                          .longest_nap = hears_all ? 50e-3 : 1e-3,
                          .arm = armed ? arm_network : NULL,
                          .user = s,
