@@ -51,10 +51,10 @@ static void vet(const perf_program *p, int argc, char **argv)
 
 perf_options perf_rma_parse(const perf_program *p, int argc, char **argv)
 {
+    vet(p, argc, argv);
+
     char **words = perf_calloc(argc + sizeof p->defaults / sizeof *p->defaults, sizeof *words);
     int count = 1;
-
-    vet(p, argc, argv);
     words[0] = argv[0];
     for (const char *const *word = p->defaults; *word; word++)
         words[count++] = (char *)*word;

@@ -13,7 +13,9 @@ rlx_cut rlx_cut_make(rlx_call_kind kind, const rlx_schedule *schedule, const rlx
         .slot_bytes = schedule->flags & RLX_SCHEDULE_ALL_PAIRS
                           ? geometry->spread_bytes
                           : geometry->slot_bytes[schedule->link_class],
-        .packet_bytes = geometry->packet_bytes,
+        /* Packets order nothing but themselves, and a barrier has to order what was put before it.
+         */
+        .packet_bytes = kind == RLX_BARRIER ? 0 : geometry->packet_bytes,
         .channels = whole ? 1 : geometry->channels,
         .batch = rlx_geometry_batch(geometry),
         .flags = (call->send == RLX_HOLDS_BLOCK ? 0 : RLX_CUT_SEND_HAS_ALL) |

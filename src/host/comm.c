@@ -62,7 +62,13 @@ static rlxResult_t find_cause(rlxComm_t comm, rlxResult_t result, double patienc
     const double deadline = rlx_now() + (result == rlxRemoteError ? patience : 0);
     while (!rlx_health_is_stopped(&comm->health) && rlx_now() < deadline)
         rlx_sleep(1e-3);
-    return rlx_health_fail(&comm->health, result);
+
+    /* The others' news of this rank's own failure may be back here first, and says less. */
+    rlx_error own = {0};
+    if (result == rlxSystemError)
+        rlx_error_keep(&own, result);
+    result = rlx_health_fail(&comm->health, result);
+    return own.result != rlxSuccess ? rlx_error_raise(&own) : result;
 }
 
 static rlxResult_t open_sides(rlxComm_t comm)

@@ -1,5 +1,5 @@
-set(sources array_test.cc collectives_test.cc errors_test.cc groups_test.cc memory_test.cc messages_test.cc
-            nodes_test.cc rma_test.cc values_test.cc work_test.cc)
+set(sources array_test.cc collectives_test.cc errors_test.cc groups_test.cc memory_test.cc
+            messages_test.cc nodes_test.cc rma_test.cc values_test.cc work_test.cc)
 if(RLX_HAVE_CUDA)
   list(APPEND sources streams_test.cc)
 endif()
@@ -68,8 +68,8 @@ foreach(net ${networks})
   api(device.${net}.collectives "${across}_device" ${${net}} LABELS gpu-ipc heavy)
   api(device.${net}.one-sided "*/nodes_device" ${${net}} LABELS gpu-ipc)
 endforeach()
-api(device.tcp.flow "*/Nodes.*/device:Proxy.*" ${tcp} LABELS gpu-ipc)
-api(device.tcp.rest "*Groups.*/device:Graph.*:Stream.*:Links.*:Fused.*-${on_one_node}"
+api(device.tcp.flow "*/Nodes.*/device:Proxy.*-*SevenRanks*" ${tcp} LABELS gpu-ipc)
+api(device.tcp.rest "*Groups.*/device:*SevenRanks*/device:Graph.*:Stream.*:Links.*:Fused.*-${on_one_node}"
     ${tcp} RLXTEST_NODES=0011 LABELS gpu-ipc heavy)
 if(RLX_TEST_HARDWARE)
   return()

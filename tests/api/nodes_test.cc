@@ -185,6 +185,19 @@ TEST_P(Nodes, ASitesOwnNetworkMayReorderMessages)
     EXPECT_GT(shuffler_.delivered, 100000U);
 }
 
+TEST_P(Nodes, SevenRanksOnOneAndEightOnAnother)
+{
+    for (const char *algorithm : {"auto", "hierarchical"}) {
+        Shape s = shape("000000011111111");
+        s.config.algo = algorithm;
+        World world(s);
+        Case varying = {Kind::reducescatter, 300};
+        varying.varying = true;
+        check(world,
+              {{Kind::allreduce, 3}, {Kind::allreduce, 20000}, {Kind::allgather, 300}, varying});
+    }
+}
+
 TEST_P(Nodes, LittleArrivesBeforeItIsWanted)
 {
     const Bytes message = noise(2 << 20);

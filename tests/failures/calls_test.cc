@@ -168,6 +168,31 @@ TEST(MemoryMismatch, IsNotSeenInACallThatIsQueuedOnABusy_device)
     });
     world.sync();
 }
+
+/* The host does not see a replay being queued, so only the second one could look like a mismatch.
+ */
+TEST(MemoryMismatch, IsNotSeenInAReplayOnABusy_device)
+{
+    World world(Shape(2, Side::device));
+    world.threaded([](Rank &r) {
+        CUgraph graph;
+        CUgraphExec replay;
+        ok(cuStreamBeginCapture(r.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+        ok(rlxBarrier(r.comm, r.stream));
+        ok(cuStreamEndCapture(r.stream, &graph));
+        ok(cuGraphInstantiate(&replay, graph, 0));
+        ok(cuGraphLaunch(replay, r.stream));
+        if (r.rank == 0)
+            ok(cuLaunchHostFunc(
+                r.stream, [](void *) { nap(2); }, nullptr));
+        ok(cuGraphLaunch(replay, r.stream));
+        if (r.rank == 1)
+            sync(r, r.stream);
+        ok(finish(r, rlxBarrier(r.comm, RLX_STREAM_HOST)));
+        ok(cuGraphExecDestroy(replay));
+        ok(cuGraphDestroy(graph));
+    });
+}
 #endif
 
 class Lateness : public testing::TestWithParam<Place> {};

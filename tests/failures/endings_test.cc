@@ -2,6 +2,7 @@
 #include "failures/common.h"
 
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <fstream>
 
@@ -328,6 +329,22 @@ TEST_P(Leaving, BeforeACallIsAnErrorForThoseWhoMakeIt)
                           {"rank 1 on", "destroyed", "without making", "rlxAllReduce(count 5"}));
         ok(shrink(r.comm, lost(r.comm), &smaller));
         expect_members(smaller, r.rank, {0, 2});
+    });
+}
+
+/* The root first waits for rank 3, which is no neighbour of its, and then for the last rank. */
+TEST_P(Leaving, WhileAnotherRankIsLateIsNoFailure)
+{
+    Shape shape = GetParam().shape(8);
+    shape.config.algo = "direct";
+    World world(shape);
+    std::atomic<int> sent{0};
+    world.threaded([&](Rank &r) {
+        nap(r.rank == 3 ? 0.2 : r.rank == 7 ? 2.2 : 0);
+        ok(finish(r, rlxReduce(r.memory, r.memory, 1, rlxInt, rlxSum, 0, r.comm, r.stream)));
+        sent++;
+        if (r.rank == 3 && soon([&] { return sent >= 6; }))
+            ok(destroy(r));
     });
 }
 

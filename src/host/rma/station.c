@@ -16,12 +16,6 @@
 
 static rlx_seat *own_seat(const rlx_station *s) { return rlx_node_own_seat(&s->comm->node); }
 
-rlxResult_t rlx_station_reject(const rlx_station *s, int peer, const char *what)
-{
-    return RLX_BLAME(rlxRemoteError, rlxErrorBadData, peer, "rank %d got %s from rank %d",
-                     s->comm->roster.rank, what, peer);
-}
-
 rlxResult_t rlx_station_time_out(const rlx_station *s, int peer, const char *what)
 {
     const int rank = s->comm->roster.rank;

@@ -126,6 +126,11 @@ rlxResult_t rlx_flushes_answer(rlx_station *s, int peer);
 
 /* Both report, and return the result. */
 rlxResult_t rlx_station_time_out(const rlx_station *s, int peer, const char *what);
-rlxResult_t rlx_station_reject(const rlx_station *s, int peer, const char *what);
+
+static inline rlxResult_t rlx_station_reject(const rlx_station *s, int peer, const char *what)
+{
+    return RLX_BLAME(rlxRemoteError, rlxErrorBadData, peer, "rank %d got %s from rank %d",
+                     s->courier.node->roster->rank, what, peer);
+}
 
 #endif
