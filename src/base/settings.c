@@ -74,7 +74,8 @@ static const setting table[] = {
      .help = "Let peers read this rank's buffers in place where they have them mapped."},
     {"RLX_HOST_BUFFSIZE", "16M", AT(host_bytes), FIELD(hostBuffBytes), .kind = SIZE, .shared = true,
      .min = 1, .max = 1024 * MIB,
-     .help = "The most shared memory for a rank's host links. Slots are 1 to 32 KiB."},
+     .help = "The most shared memory for a rank's host links. Slots are 1 to 32 KiB, or to 256 KiB "
+             "with several nodes."},
     {"RLX_DEVICE_BUFFSIZE", "30M", AT(device_bytes), FIELD(deviceBuffBytes), .kind = SIZE,
      .shared = true, .min = 1, .max = 1024 * MIB,
      .help = "The most GPU memory for a rank's links. Slots are 1 to 256 KiB."},
