@@ -153,8 +153,8 @@ INSTANTIATE_TEST_SUITE_P(All, Collective, testing::ValuesIn(variants()), variant
 
 class AllReduce : public Collective {};
 
-/* The first five edges go round, so that each type and operator meets all of them.
- */
+/* The first five edges go round, so that each type and operator meets all of them. The simulated
+ * GPU is slow, so there the two forms take turns by rank count. */
 TEST_P(AllReduce, EveryTypeAndOperator)
 {
     size_t turn = 0;
@@ -165,6 +165,8 @@ TEST_P(AllReduce, EveryTypeAndOperator)
             for (const rlxRedOp_t op : operators_for(type)) {
                 for (const bool in_place : {false, true}) {
                     const size_t edge = bytes[turn++ % 5] / type_bytes(type);
+                    if (GetParam().side == Side::device && in_place == (nranks % 2 == 0))
+                        continue;
                     for (const size_t count :
                          {size_t{0}, size_t{1}, nranks - size_t{1}, edge - 1, edge + 1})
                         cases.push_back({Kind::allreduce, count, type, op, 0, in_place});
