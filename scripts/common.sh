@@ -41,7 +41,7 @@ install_packages() {
 # Installs what a build needs, and the named packages. An MPI, UCX or CMake that came from
 # elsewhere is kept. The CUDA toolkit is used if it is there, and never installed.
 install_build_packages() {
-    local packages=(gcc g++ libc6-dev make pkg-config iproute2 "$@")
+    local packages=(gcc g++ libc6-dev libhwloc-dev make pkg-config iproute2 "$@")
 
     command -v cmake >/dev/null || packages+=(cmake)
     has_ucx_headers || packages+=(libucx-dev)

@@ -46,6 +46,8 @@ target_include_directories(rlx PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/in
 target_link_libraries(rlx PRIVATE ${system_libraries})
 # A root's thread may outlive every communicator, so the library is never unloaded.
 target_link_options(rlx PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)
-set_target_properties(rlx PROPERTIES
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(rlx PRIVATE LINKER:--version-script=${exports},--no-undefined-version)
+set_target_properties(rlx PROPERTIES LINK_DEPENDS ${exports}
   LINKER_LANGUAGE C VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -16,7 +16,8 @@ rlx_add_test(project.headers LABELS heavy ENV ${env}
 # A sanitized library has other symbols and dependencies, and plain programs cannot load it.
 if(NOT RLX_SANITIZE)
   rlx_add_test(project.library ENV ${env}
-               COMMAND ${here}/library.sh $<TARGET_FILE:rlx> ${PROJECT_SOURCE_DIR}/include)
+               COMMAND ${here}/library.sh $<TARGET_FILE:rlx> ${PROJECT_SOURCE_DIR}/include
+                       ${PROJECT_SOURCE_DIR}/src/exports.map)
   if(RLX_BUILD_PROGRAMS)
     rlx_add_test(project.install LABELS heavy ENV ${env}
                  COMMAND ${here}/install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})

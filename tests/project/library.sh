@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# librlx.so exports its API and nothing else, needs only the C library, and is small.
+# librlx.so exports its API, versioned, and nothing else, needs only the C library, and is small.
 #
-# Usage: library.sh LIBRARY INCLUDE_DIR
+# Usage: library.sh LIBRARY INCLUDE_DIR VERSION_SCRIPT
 set -euo pipefail
 library=$1
 
@@ -10,11 +10,21 @@ fail() {
     exit 1
 }
 
+# Each name that the script lists, as name@@version.
+listed=$(awk '/^RLX_/ { version = $1 } /^ +rlx[A-Za-z0-9_]+;$/ { print $1 "@@" version }' "$3" |
+    tr -d ';' | sort)
+declared=$(grep -ohP '^RLX_API [^(]*?\Krlx\w+(?=\()' "$2"/rlx/*.h | sort -u)
+diff <(echo "$declared") <(cut -d@ -f1 <<<"$listed" | sort -u) ||
+    fail "has functions (<) that $3 lacks, or that lists undeclared ones (>)"
+
 # A symbol of type A is the name of a version.
-exported=$(nm --dynamic --defined-only "$library" | awk '$2 != "A" { print $3 }' | cut -d@ -f1)
-declared=$(grep -ohP '^RLX_API [^(]*?\Krlx\w+(?=\()' "$2"/rlx/*.h)
-diff <(sort -u <<<"$declared") <(sort -u <<<"$exported") ||
-    fail "lacks the functions marked <, or exports the undeclared ones marked >"
+exported=$(nm --dynamic --defined-only "$library" | awk '$2 != "A" { print $3 }' | sort)
+diff <(echo "$listed") <(echo "$exported") ||
+    fail "lacks symbols (<) that $3 lists, or exports others (>)"
+
+major=$(grep -oP '^#define RLX_MAJOR \K\d+' "$2/rlx/rlx.h")
+soname=$(readelf --dynamic "$library" | grep -oP '\(SONAME\).*\[\K[^]]+')
+[[ $soname == "librlx.so.$major" ]] || fail "has the soname $soname"
 
 needed=$(readelf --dynamic "$library" | grep -oP '\(NEEDED\).*\[\K[^]]+')
 if grep -vE '^(lib(c|m|dl|rt|pthread)\.so|ld-linux)' <<<"$needed"; then
