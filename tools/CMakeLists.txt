@@ -1,9 +1,15 @@
-add_executable(rlx-info info/main.c info/plan.c info/settings.c info/system.c
-  info/check/check.c info/check/gpu.c info/check/join.c info/check/links.c info/check/report.c)
-target_link_libraries(rlx-info PRIVATE rlx ${CMAKE_DL_LIBS})
+add_library(rlx_tools STATIC common/flags.c common/gpu.c common/join.c)
+target_link_libraries(rlx_tools PUBLIC rlx ${CMAKE_DL_LIBS} m)
 if(RLX_HAVE_MPI)
-  target_compile_definitions(rlx-info PRIVATE CHECK_HAVE_MPI)
-  target_link_libraries(rlx-info PRIVATE MPI::MPI_C)
+  target_compile_definitions(rlx_tools PRIVATE TOOLS_HAVE_MPI)
+  target_link_libraries(rlx_tools PRIVATE MPI::MPI_C)
 endif()
-set_target_properties(rlx-info PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-set_property(GLOBAL APPEND PROPERTY RLX_PROGRAMS rlx-info)
+
+add_executable(rlx-info info/main.c info/plan.c info/settings.c info/system.c
+  info/check/check.c info/check/links.c info/check/report.c)
+add_executable(rlx-tune tune/algorithms.c tune/links.c tune/main.c tune/timing.c)
+foreach(tool rlx-info rlx-tune)
+  target_link_libraries(${tool} PRIVATE rlx_tools)
+  set_target_properties(${tool} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set_property(GLOBAL APPEND PROPERTY RLX_PROGRAMS ${tool})
+endforeach()

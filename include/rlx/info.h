@@ -75,6 +75,7 @@ typedef struct {
     int ncandidates; /**< All the collective's algorithms, as rlxGetAlgorithmName() has them. */
     /** The cost model's estimate for each, not a measurement; negative if it does not apply. */
     double microseconds[RLX_MAX_CANDIDATES];
+    const char *chosenBy; /**< "model", "file" for RLX_TUNE_FILE, or "setting" for RLX_ALGO. */
 } rlxPlan_t;
 
 /** How `comm` runs a collective. `bytes` is the size of the larger buffer, the root's if they

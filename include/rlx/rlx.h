@@ -130,6 +130,7 @@ typedef struct {
     int workBuffBytes;       /**< RLX_WORK_BUFFSIZE: pinned memory that describes large groups. */
     int netBuffBytes;        /**< RLX_NET_BUFFSIZE: memory for data between nodes. */
     long long heapBytes;     /**< RLX_HEAP_SIZE: the most that a symmetric heap grows to. */
+    const char *tuneFile;    /**< RLX_TUNE_FILE: a file from rlx-tune. */
 } rlxConfig_t;
 
 #define RLX_CONFIG_INITIALIZER                                                                     \
@@ -137,7 +138,8 @@ typedef struct {
         sizeof(rlxConfig_t), NULL, NULL, NULL, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,         \
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
-            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT \
+            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
+            RLX_CONFIG_UNDEF_INT, NULL                                                             \
     }
 
 /* Version and errors */

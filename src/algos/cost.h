@@ -2,10 +2,13 @@
 #ifndef RLX_ALGOS_COST_H
 #define RLX_ALGOS_COST_H
 
+#include "algos/rates.h"
 #include "base/layout.h"
 #include "base/link.h"
 
 typedef enum { RLX_FABRIC_HOST, RLX_FABRIC_GPU_PEER, RLX_FABRIC_GPU_PINNED } rlx_fabric;
+
+#define RLX_NETWORK_NAME 32
 
 /* What all ranks know alike about one side, host or device. */
 typedef struct {
@@ -13,7 +16,12 @@ typedef struct {
     int crowding;      /* ranks that take turns on a core; 1 if each has its own */
     rlx_fabric fabric; /* the slowest kind of link inside a node */
     rlx_geometry geometry;
+    char network[RLX_NETWORK_NAME];
+    rlxRates_t measured;           /* 0 where the built-in rate holds */
+    const struct rlx_tuned *tuned; /* a tuning file's choices, or NULL */
 } rlx_topology;
+
+rlxRates_t rlx_cost_rates(const rlx_topology *topology);
 
 /* One call's size, and the job's shape, as the algorithms' estimates want them. */
 typedef struct {

@@ -1,7 +1,7 @@
 #include "algos/planner.h"
 
-#include "algos/algorithm.h"
 #include "algos/cut.h"
+#include "algos/tuning.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -44,8 +44,9 @@ int rlx_planner_choose(const rlx_topology *topology, const rlx_settings *setting
 {
     const rlx_call_info *call = &rlx_calls[kind];
     const rlx_problem problem = rlx_problem_make(&topology->layout, total);
-    const rlx_algorithm *algorithm;
-    int best = -1, forced = -1, count = 0;
+    const rlx_algorithm *algorithm,
+        *measured = rlx_tuned_choice(topology->tuned, call->collective, total);
+    int best = -1, tuned = -1, forced = -1, count = 0;
     double times[RLX_MAX_CANDIDATES];
 
     for (; (algorithm = rlx_algorithm_at(call->collective, count)); count++) {
@@ -53,16 +54,19 @@ int rlx_planner_choose(const rlx_topology *topology, const rlx_settings *setting
         const bool asked_for = strcmp(algorithm->name, settings->algo) == 0;
         times[count] = -1;
         if (!applies(variant, topology, settings, call, total) ||
-            !(asked_for || competes(variant, problem)))
+            !(asked_for || algorithm == measured || competes(variant, problem)))
             continue;
         times[count] = estimate(variant, topology, problem);
         if (best < 0 || times[count] < times[best])
             best = count;
         if (asked_for)
             forced = count;
+        if (algorithm == measured)
+            tuned = count;
     }
-    const int chosen = forced >= 0 ? forced : best;
+    const int chosen = forced >= 0 ? forced : tuned >= 0 ? tuned : best;
     if (report) {
+        report->chosenBy = forced >= 0 ? "setting" : tuned >= 0 ? "file" : "model";
         report->algorithm = rlx_algorithm_at(call->collective, chosen)->name;
         report->ncandidates = count;
         memcpy(report->microseconds, times, count * sizeof *times);
@@ -128,10 +132,10 @@ rlxResult_t rlx_planner_fill(rlx_planner *planner, rlx_call_kind kind, int root,
         rlxPlan_t report;
         index = rlx_planner_choose(topology, planner->settings, kind, total, &report);
         if (planner->rank == 0)
-            RLX_INFO("%s of %llu bytes on %s memory: %s, estimated at %.2f us",
+            RLX_INFO("%s of %llu bytes on %s memory: %s, estimated at %.2f us, chosen by the %s",
                      rlx_calls[kind].function, (unsigned long long)total,
                      topology->fabric == RLX_FABRIC_HOST ? "host" : "device", report.algorithm,
-                     report.microseconds[index]);
+                     report.microseconds[index], report.chosenBy);
     }
     RLX_TRY(find_schedule(planner, kind, index, root, &schedule));
     *plan = (rlx_plan){total, rlx_plan_key(kind, root), schedule,

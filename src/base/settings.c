@@ -50,6 +50,9 @@ static const setting table[] = {
              "kernel launches."},
     {"RLX_ALGO", "auto", AT(algo), FIELD(algo), .kind = WORD, .shared = true,
      .help = "Force an algorithm, for the collectives that have it and wherever it applies."},
+    {"RLX_TUNE_FILE", "", AT(tune_file), FIELD(tuneFile), .kind = TEXT, .shared = true,
+     .help = "A file from rlx-tune, whose measurements choose the algorithms. Its name may differ "
+             "between ranks, but not what it says."},
     {"RLX_TIMEOUT", "600", AT(timeout), FIELD(timeout), .kind = SECONDS, .min = 0.001, .max = 1e9,
      .help = "Seconds without progress before a call or init fails."},
     {"RLX_HEARTBEAT", "30", AT(heartbeat), FIELD(heartbeat), .kind = SECONDS, .shared = true,
@@ -164,8 +167,7 @@ static int find_word(const char *word, const char *const *words)
     return -1;
 }
 
-/* Digits with an optional point; strtod would follow the locale, and take "nan" and "0x". */
-static bool parse_decimal(const char *text, double *value, const char **rest)
+bool rlx_parse_decimal(const char *text, double *value, const char **rest)
 {
     double scale = 1;
     bool point = false, digits = false;
@@ -187,10 +189,21 @@ bool rlx_parse_int(const char *text, int *value)
 {
     double number;
     const char *rest;
-    if (!parse_decimal(skip_spaces(text), &number, &rest) || *rest || !(number <= INT_MAX))
+    if (!rlx_parse_decimal(skip_spaces(text), &number, &rest) || *rest || !(number <= INT_MAX))
         return false;
     *value = (int)number;
     return *value == number;
+}
+
+bool rlx_parse_size(const char *text, double *bytes)
+{
+    static const char *const units[] = {"",    "b", "b",  "k",   "kb", "kib", "m",   "mb",
+                                        "mib", "g", "gb", "gib", "t",  "tb",  "tib", NULL};
+    const char *rest;
+    const int unit = rlx_parse_decimal(text, bytes, &rest) ? find_word(rest, units) : -1;
+    if (unit >= 0)
+        *bytes *= (double)((uint64_t)1 << 10 * (unit / 3));
+    return unit >= 0;
 }
 
 static bool parse_number(const setting *s, const char *text, double *value)
@@ -198,9 +211,6 @@ static bool parse_number(const setting *s, const char *text, double *value)
     static const char *const flags[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
     static const char *const levels[] = {"none", "warn", "info", "trace", NULL};
     static const char *const devices[] = {"auto", "none", NULL};
-    static const char *const units[] = {"",    "b", "b",  "k",   "kb", "kib", "m",   "mb",
-                                        "mib", "g", "gb", "gib", "t",  "tb",  "tib", NULL};
-    const char *rest;
 
     if (s->kind == FLAG || s->kind == LEVEL) {
         const int found = find_word(text, s->kind == FLAG ? flags : levels);
@@ -215,16 +225,11 @@ static bool parse_number(const setting *s, const char *text, double *value)
         *value = INFINITY;
         return true;
     }
-    if (!parse_decimal(text, value, &rest))
+    const char *rest = "";
+    if (is_size(s) ? !rlx_parse_size(text, value) : !rlx_parse_decimal(text, value, &rest))
         return false;
-    if (is_size(s)) {
-        const int unit = find_word(rest, units);
-        if (unit < 0)
-            return false;
-        *value *= (double)((uint64_t)1 << 10 * (unit / 3));
-    } else if (*rest && !(s->kind == SECONDS && strcasecmp(rest, "s") == 0)) {
+    if (*rest && !(s->kind == SECONDS && strcasecmp(rest, "s") == 0))
         return false;
-    }
     if (*value < s->min || *value > s->max)
         return false;
     return is_size(s) || s->kind == SECONDS || *value == (int)*value;
@@ -373,7 +378,10 @@ void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *share
     FOR_EACH_SETTING(s)
     {
         const void *member = (const char *)settings + s->offset;
-        if (s->shared && is_text(s))
+        if (s->shared && s->kind == TEXT) /* a file: each node may have its own name for it */
+            snprintf(shared->values[i++], sizeof *shared->values, "%s",
+                     *(const char *)member ? "a file" : "none");
+        else if (s->shared && is_text(s))
             snprintf(shared->values[i++], sizeof *shared->values, "%.23s", (const char *)member);
         else if (s->shared)
             snprintf(shared->values[i++], sizeof *shared->values, "%.15g", load_number(s, member));

@@ -25,6 +25,7 @@ typedef struct {
     char net[RLX_SETTING_TEXT];
     char trace[RLX_SETTING_TEXT];
     char algo[RLX_SETTING_TEXT];
+    char tune_file[RLX_SETTING_TEXT];
     char ifname[RLX_SETTING_TEXT];
     char hostid[RLX_SETTING_TEXT];
     char comm_id[RLX_SETTING_TEXT];
@@ -53,5 +54,11 @@ rlxResult_t rlx_settings_describe(int index, rlxSettingInfo_t *info, rlx_setting
 
 /* Parses a whole number, with spaces around it or none. */
 bool rlx_parse_int(const char *text, int *value);
+
+/* Digits with an optional point; strtod would follow the locale, and take "nan" and "0x". */
+bool rlx_parse_decimal(const char *text, double *value, const char **rest);
+
+/* Such a number with an optional unit, as in 64K or 4MiB. */
+bool rlx_parse_size(const char *text, double *bytes);
 
 #endif

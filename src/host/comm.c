@@ -28,6 +28,7 @@ void rlx_comm_release(rlxComm_t comm)
     rlx_watch_close(comm->watch);
     rlx_memory_close(&comm->memory);
     rlx_operators_close(&comm->operators);
+    rlx_tuning_close(comm->tuning);
     rlx_node_close(&comm->node);
     rlx_roster_close(&comm->roster);
     rlx_bootstrap_close(&comm->bootstrap);
@@ -95,6 +96,7 @@ static rlxResult_t open_parts(rlxComm_t comm)
     rlx_health_init(&comm->health, &comm->node);
     b->stop = NULL; /* it was a parent's */
     RLX_TRY(find_cause(comm, open_sides(comm), 0));
+    RLX_TRY(find_cause(comm, rlx_tuning_open(comm), 0));
     b->timeout = INFINITY; /* the watch keeps the time from here on */
     rlx_watch_tend(comm->watch, true);
     return rlxSuccess;

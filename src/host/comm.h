@@ -5,6 +5,7 @@
 #include "host/gpu.h"
 #include "host/memory.h"
 #include "host/operators.h"
+#include "host/tuning/tuning.h"
 #include "host/watch/watch.h"
 #include "host/work.h"
 
@@ -46,6 +47,7 @@ struct rlxComm {
     rlx_operators operators;
     rlx_bootstrap bootstrap;
     rlx_settings settings;
+    rlx_tuning_file *tuning; /* or NULL */
 };
 
 /* Collective. Makes a communicator of ranks that have joined `bootstrap`, and takes that over. */

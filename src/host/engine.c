@@ -25,7 +25,7 @@ rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *he
     const rlx_node *node = health->node;
     const rlx_roster *roster = node->roster;
     const rlx_topology topology = {roster->layout, roster->crowding, RLX_FABRIC_HOST,
-                                   rlx_geometry_host(&roster->layout, settings)};
+                                   .geometry = rlx_geometry_host(&roster->layout, settings)};
 
     engine->bell_socket = -1;
     engine->driven = &rlx_node_own_seat(node)->driven;

@@ -1,6 +1,5 @@
 /* <rlx/info.h>, and the other calls that need no communicator. */
 #include "algos/algorithm.h"
-#include "algos/geometry.h"
 #include "host/comm.h"
 #include "host/fold/fold.h"
 #include "transport/net/builtin.h"
@@ -100,49 +99,14 @@ const char *rlxGetAlgorithmName(rlxCollective_t collective, int index)
     return algorithm ? algorithm->name : NULL;
 }
 
-static rlxResult_t check_query(const char *function, rlxCollective_t collective, rlxMemKind_t kind)
-{
-    if (!rlxGetCollectiveName(collective))
-        return RLX_REFUSE("%s: unknown collective %d", function, (int)collective);
-    if (kind != rlxMemHost && kind != rlxMemDevice)
-        return RLX_REFUSE("%s: %d is neither rlxMemHost nor rlxMemDevice", function, (int)kind);
-    return rlxSuccess;
-}
-
 rlxResult_t rlxCommGetPlan(rlxComm_t comm, rlxCollective_t collective, size_t bytes,
                            rlxMemKind_t kind, rlxPlan_t *plan)
 {
+    const rlx_topology *topology;
     RLX_ENTER(comm);
-    RLX_TRY(check_query(__func__, collective, kind));
+    RLX_TRY(rlx_check_collective(__func__, collective));
     CHECK_STRUCT(plan);
-    if (kind == rlxMemDevice)
-        RLX_TRY(rlx_comm_check_gpu(comm, __func__));
-    const rlx_topology *topology =
-        kind == rlxMemDevice ? rlx_gpu_topology(comm) : &comm->engine.planner.topology;
+    RLX_TRY(rlx_comm_topology(comm, __func__, kind, &topology));
     rlx_planner_choose(topology, &comm->settings, (rlx_call_kind)collective, bytes, plan);
-    return rlxSuccess;
-}
-
-rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective, size_t bytes,
-                       rlxMemKind_t kind, rlxPlan_t *plan)
-{
-    rlx_settings settings;
-    RLX_TRY(check_query(__func__, collective, kind));
-    CHECK_STRUCT(plan);
-    if (nodes < 1 || ranksPerNode < 1 || nodes > RLX_MAX_RANKS / ranksPerNode)
-        return RLX_REFUSE("rlxGetPlan: %d nodes of %d ranks is not a job of 1 to %d ranks", nodes,
-                          ranksPerNode, RLX_MAX_RANKS);
-    RLX_TRY(rlx_settings_load(&settings));
-    RLX_TRY(rlx_planner_check(&settings));
-
-    rlx_topology topology = {.crowding = 1, .fabric = RLX_FABRIC_HOST};
-    RLX_TRY(rlx_layout_make_even(&topology.layout, nodes, ranksPerNode));
-    topology.geometry = rlx_geometry_host(&topology.layout, &settings);
-    if (kind == rlxMemDevice) {
-        topology.fabric = settings.p2p_disable ? RLX_FABRIC_GPU_PINNED : RLX_FABRIC_GPU_PEER;
-        topology.geometry = rlx_geometry_device(&topology.layout, &settings, settings.max_ctas);
-    }
-    rlx_planner_choose(&topology, &settings, (rlx_call_kind)collective, bytes, plan);
-    rlx_layout_free(&topology.layout);
     return rlxSuccess;
 }

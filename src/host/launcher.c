@@ -39,6 +39,17 @@ rlxResult_t rlxGetLocalRank(int *localRank)
     return rlxSuccess;
 }
 
+int rlx_launcher_size(const rlx_settings *settings)
+{
+    int size = settings->nranks;
+    for (size_t i = 0; size < 0 && i < RLX_COUNT_OF(launchers); i++) {
+        const char *text = variable(launchers[i].nranks);
+        if (text && !rlx_parse_int(text, &size))
+            return -1;
+    }
+    return size;
+}
+
 rlxResult_t rlx_launcher_place(const rlx_settings *settings, int *rank, int *nranks)
 {
     if ((settings->rank < 0) != (settings->nranks < 0))

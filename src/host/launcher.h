@@ -9,4 +9,7 @@ rlxResult_t rlx_launcher_place(const rlx_settings *settings, int *rank, int *nra
 /* The address and secret that all the job's ranks work out alike. */
 rlxResult_t rlx_launcher_ticket(const rlx_settings *settings, rlx_ticket *ticket);
 
+/* How many processes were started; negative if nothing says. */
+int rlx_launcher_size(const rlx_settings *settings);
+
 #endif

@@ -49,9 +49,13 @@ rlx_geometry device_geometry(const rlx_layout *layout, size_t budget, int channe
 
 rlx_topology job(const rlx_layout *layout, rlx_fabric fabric = RLX_FABRIC_HOST, int crowding = 1)
 {
-    return {*layout, crowding, fabric,
-            fabric == RLX_FABRIC_HOST ? host_geometry(layout, host_budget)
-                                      : device_geometry(layout, device_budget, 16)};
+    rlx_topology t = {};
+    t.layout = *layout;
+    t.crowding = crowding;
+    t.fabric = fabric;
+    t.geometry = fabric == RLX_FABRIC_HOST ? host_geometry(layout, host_budget)
+                                           : device_geometry(layout, device_budget, 16);
+    return t;
 }
 
 rlx_topology job(int nodes, int per_node, rlx_fabric fabric = RLX_FABRIC_HOST, int crowding = 1)

@@ -3,7 +3,6 @@
 #include "print.h"
 
 #include <getopt.h>
-#include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,57 +25,6 @@ typedef struct {
     plan_query query;
 } request;
 
-__attribute__((format(printf, 1, 2))) static _Noreturn void refuse(const char *format, ...)
-{
-    va_list args;
-
-    fprintf(stderr, "rlx-info: ");
-    va_start(args, format);
-    vfprintf(stderr, format, args);
-    va_end(args);
-    fprintf(stderr, "\n");
-    exit(2);
-}
-
-/* Takes all_reduce and all-reduce for allreduce. */
-static bool spells(const char *text, const char *name)
-{
-    for (; *text; text++)
-        if (*text != '_' && *text != '-' && *text != *name++)
-            return false;
-    return !*name;
-}
-
-static rlxCollective_t parse_collective(const char *text)
-{
-    char names[256] = "";
-
-    for (rlxCollective_t c = 0; rlxGetCollectiveName(c); c++) {
-        const size_t used = strlen(names);
-        if (spells(text, rlxGetCollectiveName(c)))
-            return c;
-        snprintf(names + used, sizeof names - used, " %s", rlxGetCollectiveName(c));
-    }
-    refuse("--plan takes one of%s, not '%s'", names, text);
-}
-
-static int parse_count(const char *flag, const char *text)
-{
-    char *end;
-    const long long value = strtoll(text, &end, 10);
-
-    if (*end || value < 1 || value > INT_MAX)
-        refuse("%s takes a whole number from 1 to %d, not '%s'", flag, INT_MAX, text);
-    return (int)value;
-}
-
-static rlxMemKind_t parse_kind(const char *text)
-{
-    if (strcmp(text, "host") != 0 && strcmp(text, "device") != 0)
-        refuse("--mem takes host or device, not '%s'", text);
-    return strcmp(text, "host") == 0 ? rlxMemHost : rlxMemDevice;
-}
-
 static request parse(int argc, char **argv)
 {
     static const struct option flags[] = {{"plan", required_argument, NULL, 'p'},
@@ -95,13 +43,13 @@ static request parse(int argc, char **argv)
         switch (key) {
         case 'p':
             r.plan = true;
-            r.query.collective = parse_collective(optarg);
+            r.query.collective = parse_collective("--plan", optarg);
             break;
         case 'n':
-            r.query.nodes = parse_count("--nodes", optarg);
+            r.query.nodes = parse_count("--nodes", optarg, 1, INT_MAX);
             break;
         case 'r':
-            r.query.ranks_per_node = parse_count("--ranks-per-node", optarg);
+            r.query.ranks_per_node = parse_count("--ranks-per-node", optarg, 1, INT_MAX);
             break;
         case 'm':
             r.has_kind = true;
@@ -116,10 +64,8 @@ static request parse(int argc, char **argv)
         case 'h':
             fputs(usage, stdout);
             exit(0);
-        case ':':
-            refuse("%s needs a value", argv[word]);
         default:
-            refuse("unknown flag '%s'; --help lists them", argv[word]);
+            refuse_flag(key, argv[word]);
         }
     }
     if (optind < argc)

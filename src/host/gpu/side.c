@@ -168,7 +168,7 @@ static rlxResult_t open_side(rlxComm_t comm)
 
     const rlx_topology topology = {
         comm->roster.layout, 1, mappable_everywhere ? RLX_FABRIC_GPU_PEER : RLX_FABRIC_GPU_PINNED,
-        side->links.geometry};
+        .geometry = side->links.geometry};
     rlx_planner_init(&side->planner, &topology, settings, b->rank);
     return install_links(comm);
 }
@@ -239,7 +239,7 @@ void rlx_gpu_tend(rlxComm_t comm)
         rlx_proxy_tend(&comm->gpu->proxy);
 }
 
-const rlx_topology *rlx_gpu_topology(rlxComm_t comm) { return &comm->gpu->planner.topology; }
+rlx_topology *rlx_gpu_topology(rlxComm_t comm) { return &comm->gpu->planner.topology; }
 
 static rlxResult_t install_region(rlxComm_t comm, size_t index)
 {

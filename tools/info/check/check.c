@@ -3,16 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-void *check_allocate(size_t count, size_t size)
-{
-    void *memory = calloc(count, size);
-    if (!memory) {
-        fprintf(stderr, "rlx-info: out of memory\n");
-        _Exit(1);
-    }
-    return memory;
-}
-
 /* Sets `*any` if it is set on some rank. */
 static rlxResult_t share(const check *c, bool *any)
 {
@@ -52,20 +42,20 @@ int check_job(void)
     check c = {0};
 
     /* A rank that fails just exits: leaving MPI would wait for ranks that may never come. */
-    if (check_join(&c.comm) != rlxSuccess) {
+    if (job_join(&c.comm, 0) != rlxSuccess) {
         check_explain(NULL, "init");
         return 1;
     }
     rlxCommUserRank(c.comm, &c.rank);
     rlxCommCount(c.comm, &c.nranks);
     rlxCommCuDevice(c.comm, &c.device);
-    c.wrong[rlxMemHost] = check_allocate(c.nranks, 2 * sizeof(bool));
+    c.wrong[rlxMemHost] = allocate(c.nranks, 2 * sizeof(bool));
     c.wrong[rlxMemDevice] = c.wrong[rlxMemHost] + c.nranks;
 
     const bool finished = run(&c);
     fflush(stdout);
     if (finished)
-        check_leave(c.comm);
+        job_leave(c.comm);
     else
         rlxCommDestroy(c.comm);
     free(c.wrong[rlxMemHost]);

@@ -152,7 +152,7 @@ static rlxResult_t try_on_gpu(side *s)
 
 rlxResult_t check_links(check *c, rlxMemKind_t kind)
 {
-    uint32_t *words = check_allocate(LARGE, 2 * sizeof *words);
+    uint32_t *words = allocate(LARGE, 2 * sizeof *words);
     side s = {c, kind, RLX_STREAM_HOST, words, words};
     const rlxResult_t result = kind == rlxMemHost ? try_all(&s) : try_on_gpu(&s);
     free(words);

@@ -93,7 +93,7 @@ static void write_runs(FILE *text, const check *c, rlxMemKind_t kind, const char
 
 static rlxResult_t describe_links(FILE *text, const check *c, rlxMemKind_t kind, card *mine)
 {
-    const char **links = check_allocate(c->nranks, sizeof *links);
+    const char **links = allocate(c->nranks, sizeof *links);
     rlxResult_t result = rlxSuccess;
 
     for (int peer = 0; peer < c->nranks && result == rlxSuccess; peer++) {
@@ -185,13 +185,13 @@ static void advise_on_nodes(const card *cards, int n)
 
 static rlxResult_t print_all(const check *c, const card *mine, const char *text, card *cards)
 {
-    size_t *counts = check_allocate(c->nranks, sizeof *counts), total = 0;
+    size_t *counts = allocate(c->nranks, sizeof *counts), total = 0;
     rlxResult_t result =
         rlxGather(mine, cards, sizeof *mine, rlxUint8, 0, c->comm, RLX_STREAM_HOST);
 
     for (int rank = 0; result == rlxSuccess && c->rank == 0 && rank < c->nranks; rank++)
         total += counts[rank] = cards[rank].text_bytes;
-    char *all = check_allocate(total + 1, 1);
+    char *all = allocate(total + 1, 1);
     if (result == rlxSuccess)
         result = rlxGatherv(text, mine->text_bytes, all, counts, NULL, rlxUint8, 0, c->comm,
                             RLX_STREAM_HOST);
@@ -208,7 +208,7 @@ static rlxResult_t print_all(const check *c, const card *mine, const char *text,
 
 rlxResult_t check_report(const check *c)
 {
-    card mine, *cards = check_allocate(c->rank == 0 ? c->nranks : 1, sizeof *cards);
+    card mine, *cards = allocate(c->rank == 0 ? c->nranks : 1, sizeof *cards);
     char *text = NULL;
 
     memset(&mine, 0, sizeof mine); /* its padding is sent too */

@@ -1,4 +1,4 @@
-#include "check.h"
+#include "common.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -79,6 +79,8 @@ void gpu_close(void *memory, rlxStream_t stream)
         cu.DevicePrimaryCtxRelease(device);
     }
 }
+
+rlxResult_t gpu_wait(rlxStream_t stream) { return result_of(CU(StreamSynchronize, stream)); }
 
 rlxResult_t gpu_upload(void *to, const void *host, size_t bytes, rlxStream_t stream)
 {

@@ -1,0 +1,70 @@
+/* Tuning files, and predictions for jobs that are not at hand. docs/tuning.md has the file's
+ * format.
+ *
+ * Set a struct's `size` to its sizeof before passing it. */
+#ifndef RLX_TUNE_H
+#define RLX_TUNE_H
+
+#include <rlx/info.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/** A small message takes `overhead` at each end and `latency` between them. */
+typedef struct {
+    double latency, overhead; /**< Microseconds. */
+    double bandwidth;         /**< GB/s. */
+} rlxLinkRates_t;
+
+/** What the cost model knows of a machine. A rate is from 0.0001 to 1000000, or 0 if not given. */
+typedef struct {
+    double call;            /**< Microseconds for a call that moves nothing. */
+    double reduce;          /**< GB/s of a reduction's sources. */
+    rlxLinkRates_t local;   /**< Its bandwidth is for all that one rank sends and receives. */
+    rlxLinkRates_t network; /**< Its bandwidth is for a whole node, in each direction. */
+} rlxRates_t;
+
+/** From `bytes` up to the collective's next choice, use `algorithm`; "auto" is the cost model. */
+typedef struct {
+    rlxCollective_t collective;
+    size_t bytes;
+    const char *algorithm;
+} rlxChoice_t;
+
+typedef struct {
+    size_t size;
+    rlxRates_t rates;
+    const rlxChoice_t *choices; /**< Each collective's in rising order of size. */
+    int nchoices;
+} rlxTuning_t;
+
+/** Record `tuning` in the file at `path`, for the topology that `comm` has on this kind of memory.
+ * It is a local call, for one rank to make.
+ *
+ * The file's other topologies stay, and so do this one's choices for collectives that `tuning` has
+ * none for. The file is replaced in one step, or is left as it was; one that is not a valid tuning
+ * file is never replaced. With NULL for `tuning`, this only checks that it could be written. */
+RLX_API rlxResult_t rlxCommSaveTuning(rlxComm_t comm, rlxMemKind_t kind, const rlxTuning_t *tuning,
+                                      const char *path);
+
+/** The rates by which `comm` plans: the tuning file's, and built-in ones for the rest. */
+RLX_API rlxResult_t rlxCommGetRates(rlxComm_t comm, rlxMemKind_t kind, rlxRates_t *rates);
+
+/** A job of equal nodes, with neighbouring ranks together, and the settings in the environment. */
+typedef struct {
+    size_t size;
+    int nodes, ranksPerNode;
+    rlxMemKind_t kind;
+    rlxRates_t rates; /**< Those that are given override RLX_TUNE_FILE's and the built-in ones. */
+} rlxJob_t;
+
+/** rlxGetPlan() for `job`. `rates` may be NULL, or gets those that were used. */
+RLX_API rlxResult_t rlxJobGetPlan(const rlxJob_t *job, rlxCollective_t collective, size_t bytes,
+                                  rlxPlan_t *plan, rlxRates_t *rates);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

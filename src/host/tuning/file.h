@@ -1,0 +1,13 @@
+/* Tuning files on disk. */
+#ifndef RLX_HOST_TUNING_FILE_H
+#define RLX_HOST_TUNING_FILE_H
+
+#include "algos/tuning.h"
+
+/* `tuning` may be freed whatever the result. */
+rlxResult_t rlx_tuning_read(const char *path, rlx_tuning *tuning);
+
+/* See rlxCommSaveTuning(). */
+rlxResult_t rlx_tuning_write(const char *path, const rlx_shape *shape, const rlxTuning_t *news);
+
+#endif

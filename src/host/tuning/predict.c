@@ -1,0 +1,103 @@
+/* Plans for jobs that are only described. */
+#include "algos/geometry.h"
+#include "algos/planner.h"
+#include "base/error.h"
+#include "host/tuning/file.h"
+#include "host/tuning/tuning.h"
+
+#include <string.h>
+
+typedef struct {
+    rlx_settings settings;
+    rlx_tuning tuning;
+    rlx_topology topology;
+} scenario;
+
+static void close_scenario(scenario *s)
+{
+    rlx_tuning_free(&s->tuning);
+    rlx_layout_free(&s->topology.layout);
+}
+
+/* A description leaves the kinds of link and the cores open, so they are taken to be those of the
+ * file's first topology of this size. */
+static void adopt_links(scenario *s)
+{
+    rlx_topology *topology = &s->topology;
+    const rlx_layout *l = &topology->layout;
+    for (size_t i = 0; i < s->tuning.topologies.count; i++) {
+        const rlx_shape *shape = &s->tuning.topologies.at[i].shape;
+        if ((shape->fabric == RLX_FABRIC_HOST) == (topology->fabric == RLX_FABRIC_HOST) &&
+            shape->ranks == l->nranks && shape->nodes == l->nodes && shape->most == l->most &&
+            !shape->scattered) {
+            topology->fabric = shape->fabric;
+            topology->crowding = shape->crowding;
+            memcpy(topology->network, shape->network, sizeof topology->network);
+            return;
+        }
+    }
+}
+
+static rlxResult_t open_scenario(scenario *s, const char *function, const rlxJob_t *job)
+{
+    rlx_topology *topology = &s->topology;
+    RLX_TRY(rlx_check_memory_kind(function, job->kind));
+    RLX_TRY(rlx_check_rates(function, &job->rates));
+    if (job->nodes < 1 || job->ranksPerNode < 1 || job->nodes > RLX_MAX_RANKS / job->ranksPerNode)
+        return RLX_REFUSE("%s: %d nodes of %d ranks is not a job of 1 to %d ranks", function,
+                          job->nodes, job->ranksPerNode, RLX_MAX_RANKS);
+    RLX_TRY(rlx_settings_load(&s->settings));
+    RLX_TRY(rlx_planner_check(&s->settings));
+
+    *topology = (rlx_topology){.crowding = 1, .fabric = RLX_FABRIC_HOST};
+    RLX_TRY(rlx_layout_make_even(&topology->layout, job->nodes, job->ranksPerNode));
+    topology->geometry = rlx_geometry_host(&topology->layout, &s->settings);
+    if (job->kind == rlxMemDevice) {
+        topology->fabric = s->settings.p2p_disable ? RLX_FABRIC_GPU_PINNED : RLX_FABRIC_GPU_PEER;
+        topology->geometry =
+            rlx_geometry_device(&topology->layout, &s->settings, s->settings.max_ctas);
+    }
+    if (*s->settings.tune_file) {
+        RLX_TRY(rlx_tuning_read(s->settings.tune_file, &s->tuning));
+        adopt_links(s);
+        rlx_tuning_apply(&s->tuning, topology);
+    }
+    rlx_rates_override(&topology->measured, &job->rates);
+    return rlxSuccess;
+}
+
+static rlxResult_t check_query(const char *function, const rlxJob_t *job,
+                               rlxCollective_t collective, const rlxPlan_t *plan)
+{
+    if (!job || !plan)
+        return RLX_REFUSE("%s: %s is NULL", function, job ? "plan" : "job");
+    if (job->size < sizeof *job || plan->size < sizeof *plan)
+        return RLX_REFUSE("%s: set %s->size to the struct's size", function,
+                          job->size < sizeof *job ? "job" : "plan");
+    return rlx_check_collective(function, collective);
+}
+
+static rlxResult_t get_plan(const char *function, const rlxJob_t *job, rlxCollective_t collective,
+                            size_t bytes, rlxPlan_t *plan, rlxRates_t *rates)
+{
+    __attribute__((cleanup(close_scenario))) scenario s = {0};
+    RLX_TRY(check_query(function, job, collective, plan));
+    RLX_TRY(open_scenario(&s, function, job));
+    rlx_planner_choose(&s.topology, &s.settings, (rlx_call_kind)collective, bytes, plan);
+    if (rates)
+        *rates = rlx_cost_rates(&s.topology);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxJobGetPlan(const rlxJob_t *job, rlxCollective_t collective, size_t bytes,
+                          rlxPlan_t *plan, rlxRates_t *rates)
+{
+    return get_plan(__func__, job, collective, bytes, plan, rates);
+}
+
+rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective, size_t bytes,
+                       rlxMemKind_t kind, rlxPlan_t *plan)
+{
+    const rlxJob_t job = {sizeof job, nodes, ranksPerNode, .kind = kind};
+    return get_plan(__func__, &job, collective, bytes, plan, NULL);
+}

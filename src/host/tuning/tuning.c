@@ -1,0 +1,254 @@
+/* A process reads a file once, and keeps it for as long as a communicator uses it. So a job that
+ * shrinks after a week does not depend on what has become of the file, or of the working folder. */
+#include "host/tuning/tuning.h"
+
+#include "base/log.h"
+#include "host/comm.h"
+#include "host/launcher.h"
+#include "host/tuning/file.h"
+
+#include <string.h>
+
+struct rlx_tuning_file {
+    rlx_tuning_file *next;
+    int users;
+    atomic_bool accepted; /* by a communicator, so that it suits this job */
+    rlx_tuning tuning;
+    char path[RLX_SETTING_TEXT];
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static rlx_tuning_file *files;
+
+/* Joins the users of the file at `path`. If it has none, `fresh`, which may be NULL, becomes it. */
+static rlx_tuning_file *share(const char *path, rlx_tuning_file *fresh)
+{
+    pthread_mutex_lock(&lock);
+    rlx_tuning_file *file = files;
+    while (file && strcmp(file->path, path) != 0)
+        file = file->next;
+    if (!file && fresh) {
+        fresh->next = files;
+        file = files = fresh;
+    }
+    if (file)
+        file->users++;
+    pthread_mutex_unlock(&lock);
+    return file;
+}
+
+static void discard(rlx_tuning_file *file)
+{
+    rlx_tuning_free(&file->tuning);
+    free(file);
+}
+
+static rlxResult_t load(const rlx_settings *settings, rlx_tuning_file **file)
+{
+    if ((*file = share(settings->tune_file, NULL)))
+        return rlxSuccess;
+    rlx_tuning_file *fresh = calloc(1, sizeof *fresh);
+    if (!fresh)
+        return RLX_NO_MEMORY("a tuning file");
+    memcpy(fresh->path, settings->tune_file, sizeof fresh->path);
+    const rlxResult_t result = rlx_tuning_read(fresh->path, &fresh->tuning);
+    if (result == rlxSuccess)
+        *file = share(fresh->path, fresh);
+    if (*file != fresh)
+        discard(fresh);
+    return result;
+}
+
+void rlx_tuning_close(rlx_tuning_file *file)
+{
+    if (!file)
+        return;
+    pthread_mutex_lock(&lock);
+    const bool last = --file->users == 0;
+    rlx_tuning_file **link = &files;
+    while (*link != file)
+        link = &(*link)->next;
+    if (last)
+        *link = file->next;
+    pthread_mutex_unlock(&lock);
+    if (last)
+        discard(file);
+}
+
+/* Whether this process knows the communicator to be part of a job that the file suits. */
+static bool is_part_of_tuned_job(rlxComm_t comm)
+{
+    const rlx_tuning *tuning = &comm->tuning->tuning;
+    const int launched = rlx_launcher_size(&comm->settings);
+    for (size_t i = 0; launched > comm->roster.nranks && i < tuning->topologies.count; i++)
+        if (tuning->topologies.at[i].shape.ranks == launched)
+            return true;
+    return atomic_load(&comm->tuning->accepted);
+}
+
+typedef struct {
+    uint64_t digest, is_part;
+} card;
+
+static rlxResult_t compare_files(rlxComm_t comm, const card *cards, bool *is_part)
+{
+    for (int rank = 0; rank < comm->roster.nranks; rank++) {
+        *is_part |= cards[rank].is_part != 0;
+        if (cards[rank].digest != cards->digest)
+            return RLX_FAIL(rlxMismatch,
+                            "all ranks need the same tuning file, but those of rank 0 on %s and "
+                            "rank %d on %s differ; copy one file to every node (here it is %s)",
+                            rlx_roster_host(&comm->roster, 0), rank,
+                            rlx_roster_host(&comm->roster, rank), comm->tuning->path);
+    }
+    return rlxSuccess;
+}
+
+static rlxResult_t refuse_topology(const rlx_tuning_file *file, const rlx_topology *topology)
+{
+    const rlx_shape shape = rlx_shape_of(topology);
+    const rlx_tuned *nearest = rlx_tuning_nearest(&file->tuning, &shape);
+    if (!nearest)
+        return RLX_REFUSE_AS(rlxErrorTopology, "tuning file %s has no topology; run rlx-tune",
+                             file->path);
+    return RLX_REFUSE_AS(
+        rlxErrorTopology,
+        "tuning file %s is for another topology: this job has %s, and the nearest, "
+        "on line %d, has %s; run rlx-tune as this job is run to add it, or unset "
+        "RLX_TUNE_FILE",
+        file->path, rlx_name_shape(&shape).text, nearest->line,
+        rlx_name_shape(&nearest->shape).text);
+}
+
+static void log_use(const rlx_tuning_file *file, const rlx_topology *topology)
+{
+    const rlx_shape shape = rlx_shape_of(topology);
+    if (topology->tuned)
+        RLX_INFO("tuning file %s, line %d, chooses for %s", file->path, topology->tuned->line,
+                 rlx_name_shape(&shape).text);
+    else
+        RLX_INFO("tuning file %s has no choices for %s; the cost model uses its rates", file->path,
+                 rlx_name_shape(&shape).text);
+}
+
+static rlxResult_t apply(rlxComm_t comm, rlx_topology *const *sides, const card *cards)
+{
+    bool suits = comm->roster.nranks == 1;
+    RLX_TRY(compare_files(comm, cards, &suits));
+    for (rlx_topology *const *side = sides; *side; side++) {
+        rlx_tuning_apply(&comm->tuning->tuning, *side);
+        suits |= (*side)->tuned != NULL;
+    }
+    return suits ? rlxSuccess : refuse_topology(comm->tuning, sides[0]);
+}
+
+/* As one word that a file can hold, whatever a program has called its own network. */
+static void name_network(rlx_topology *topology, const char *name)
+{
+    for (size_t i = 0; name[i] && i + 1 < sizeof topology->network; i++) {
+        const int c = name[i] >= 'A' && name[i] <= 'Z' ? name[i] - 'A' + 'a' : name[i];
+        topology->network[i] = (char)(c > '#' && c <= '~' ? c : '_');
+    }
+}
+
+rlxResult_t rlx_tuning_open(rlxComm_t comm)
+{
+    rlx_bootstrap *b = &comm->bootstrap;
+    const rlxNet_t *net = comm->engine.executor.messenger.network.api;
+    rlx_topology *const sides[] = {&comm->engine.planner.topology,
+                                   comm->gpu ? rlx_gpu_topology(comm) : NULL, NULL};
+
+    for (rlx_topology *const *side = sides; net && *side; side++)
+        name_network(*side, *net->name ? net->name : "unnamed");
+    if (!*comm->settings.tune_file) /* on all ranks, or on none */
+        return rlxSuccess;
+
+    RLX_TRY(
+        rlx_bootstrap_agree(b, "reading the tuning file", load(&comm->settings, &comm->tuning)));
+    card mine = {comm->tuning->tuning.digest, is_part_of_tuned_job(comm)}, *cards;
+    RLX_TRY(rlx_bootstrap_allgather(b, &mine, sizeof mine, &cards));
+    const rlxResult_t result = apply(comm, sides, cards);
+    free(cards);
+    RLX_TRY(rlx_bootstrap_agree(b, "checking the tuning file", result));
+
+    if (comm->roster.nranks > 1)
+        atomic_store(&comm->tuning->accepted, true);
+    for (rlx_topology *const *side = sides; comm->roster.rank == 0 && *side; side++)
+        log_use(comm->tuning, *side);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_check_memory_kind(const char *function, rlxMemKind_t kind)
+{
+    if (kind != rlxMemHost && kind != rlxMemDevice)
+        return RLX_REFUSE("%s: %d is neither rlxMemHost nor rlxMemDevice", function, (int)kind);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_check_collective(const char *function, rlxCollective_t collective)
+{
+    if (!rlxGetCollectiveName(collective))
+        return RLX_REFUSE("%s: unknown collective %d", function, (int)collective);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_check_rates(const char *function, const rlxRates_t *rates)
+{
+    for (const rlx_rate *rate = rlx_rates; rate->name; rate++) {
+        const double value = rlx_rate_get(rate, rates);
+        if (value != 0 && !rlx_rate_is_valid(value))
+            return RLX_REFUSE("%s: %s is %g, but takes " RLX_RATE_RANGE " %s", function, rate->name,
+                              value, rate->unit);
+    }
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_comm_topology(rlxComm_t comm, const char *function, rlxMemKind_t kind,
+                              const rlx_topology **topology)
+{
+    RLX_TRY(rlx_check_memory_kind(function, kind));
+    if (kind == rlxMemDevice)
+        RLX_TRY(rlx_comm_check_gpu(comm, function));
+    *topology = kind == rlxMemDevice ? rlx_gpu_topology(comm) : &comm->engine.planner.topology;
+    return rlxSuccess;
+}
+
+static rlxResult_t check_tuning(const char *function, const rlxTuning_t *tuning)
+{
+    if (tuning->size < sizeof *tuning)
+        return RLX_REFUSE("%s: set tuning->size to the struct's size", function);
+    if (tuning->nchoices < 0 || (tuning->nchoices > 0 && !tuning->choices))
+        return RLX_REFUSE("%s: nchoices is %d%s", function, tuning->nchoices,
+                          tuning->nchoices < 0 ? "" : ", but choices is NULL");
+    for (int i = 0; i < tuning->nchoices; i++) {
+        const char *name = tuning->choices[i].algorithm;
+        RLX_TRY(rlx_check_collective(function, tuning->choices[i].collective));
+        if (!name || name[strcspn(name, " #\n")])
+            return RLX_REFUSE("%s: choice %d has no algorithm's name", function, i);
+    }
+    return rlx_check_rates(function, &tuning->rates);
+}
+
+rlxResult_t rlxCommSaveTuning(rlxComm_t comm, rlxMemKind_t kind, const rlxTuning_t *tuning,
+                              const char *path)
+{
+    const rlx_topology *topology;
+    RLX_ENTER(comm);
+    RLX_TRY(rlx_comm_topology(comm, __func__, kind, &topology));
+    if (!path || !*path)
+        return RLX_REFUSE("%s: path is %s", __func__, path ? "empty" : "NULL");
+    if (tuning)
+        RLX_TRY(check_tuning(__func__, tuning));
+    const rlx_shape shape = rlx_shape_of(topology);
+    return rlx_tuning_write(path, &shape, tuning);
+}
+
+rlxResult_t rlxCommGetRates(rlxComm_t comm, rlxMemKind_t kind, rlxRates_t *rates)
+{
+    const rlx_topology *topology;
+    RLX_ENTER(comm);
+    RLX_NEED(rates);
+    RLX_TRY(rlx_comm_topology(comm, __func__, kind, &topology));
+    *rates = rlx_cost_rates(topology);
+    return rlxSuccess;
+}
