@@ -63,6 +63,15 @@ typedef struct {
 RLX_API rlxResult_t rlxJobGetPlan(const rlxJob_t *job, rlxCollective_t collective, size_t bytes,
                                   rlxPlan_t *plan, rlxRates_t *rates);
 
+#define RLX_MAX_SIMULATED_RANKS 1024
+#define RLX_MAX_SIMULATED_SLICES 50000000
+
+/** Predict the time of the collective's algorithm number `index` by following every slice of every
+ * rank, which may take seconds. `*microseconds` is negative if the planner would not consider the
+ * algorithm, or if the ranks together would move more than RLX_MAX_SIMULATED_SLICES. */
+RLX_API rlxResult_t rlxJobSimulate(const rlxJob_t *job, rlxCollective_t collective, size_t bytes,
+                                   int index, double *microseconds);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,6 +1,7 @@
 #include "algos/checker.h"
 
 #include "algos/cut.h"
+#include "algos/rehearsal.h"
 #include "base/error.h"
 #include "base/vector.h"
 
@@ -29,21 +30,18 @@ typedef struct {
 
 typedef struct {
     uint32_t head, tail;
-    uint16_t slots, loans;
     uint8_t lanes[2]; /* 1 + the lane that sends on it, and 1 + the one that receives */
 } link;
 
 typedef struct {
     symbol *memory, *send, *recv, *scratch;
-    rlx_cut cut;
-    rlx_cursor cursors[RLX_MAX_LANES];
     int call;
 } rank_state;
 
 typedef struct {
     const rlx_check *check;
     const rlx_call_info *info;
-    const rlx_schedule *const *schedules;
+    rlx_rehearsal rehearsal;
     size_t total_cells, block_cells, scratch_cells;
     rank_state *ranks;
     link *links;
@@ -81,8 +79,7 @@ static void begin_call(world *w, int rank)
     memset(r->memory, 0, (2 * w->total_cells + w->scratch_cells) * sizeof *r->memory);
     for (size_t i = 0; sends(w, rank) && i < cells_in(w, w->info->send); i++)
         r->send[i] = input_symbol(r->call, rank, i);
-    for (unsigned lane = 0; lane < RLX_MAX_LANES; lane++)
-        r->cursors[lane] = rlx_walk_start(w->schedules[rank], lane);
+    rlx_rehearsal_begin(&w->rehearsal, rank);
 }
 
 /* `cell` counts through the whole message. */
@@ -139,10 +136,7 @@ static rlxResult_t end_call(world *w, int rank)
 
 static link *link_of(world *w, int rank, rlx_end end, bool incoming)
 {
-    const size_t from = incoming ? rlx_end_peer(end) : rank,
-                 to = incoming ? rank : rlx_end_peer(end);
-    return &w->links[(from * w->check->nranks + to) * RLX_LINK_CLASSES +
-                     rlx_end_link(end) % RLX_LINK_CLASSES];
+    return &w->links[rlx_rehearsal_link(&w->rehearsal, rank, end, incoming)];
 }
 
 /* NULL if the slice is not inside a buffer that this rank has. */
@@ -171,10 +165,8 @@ static rlxResult_t put(world *w, link *l, parcel p)
     w->parcels.at[index] = p;
     *(l->head ? &w->parcels.at[l->tail].next : &l->head) = index;
     l->tail = index;
-    if (p.lent) {
+    if (p.lent)
         p.lent->loans++;
-        l->loans++;
-    }
     return rlxSuccess;
 }
 
@@ -188,7 +180,6 @@ static symbol take(world *w, link *l)
     if (!p->lent)
         return p->value;
     p->lent->loans--;
-    l->loans--;
     return *p->lent;
 }
 
@@ -227,7 +218,6 @@ static rlxResult_t read_source(world *w, int rank, const rlx_step *step, unsigne
         link *l = link_of(w, rank, end, true);
         if (w->parcels.at[l->head].slot_cells != count)
             return FAULT(rank, "a slot from rank %d has the wrong size", rlx_end_peer(end));
-        l->slots--;
         for (size_t c = 0; c < count; c++)
             RLX_TRY(combine(rank, step, i, rlx_end_peer(end), take(w, l), &w->values[c]));
         return rlxSuccess;
@@ -245,12 +235,11 @@ static rlxResult_t write_destination(world *w, int rank, const rlx_step *step, r
 {
     const size_t count = slice->bytes / CELL;
     if (rlx_end_is_link(end)) {
-        const unsigned lends = step->flags & w->ranks[rank].cut.lends;
+        const unsigned lends = step->flags & w->rehearsal.players[rank].cut.lends;
         symbol *lent =
             lends ? cells_of(w, rank, lends & RLX_STEP_LENDS_INPUT ? RLX_INPUT : RLX_OUTPUT, slice)
                   : NULL;
         link *l = link_of(w, rank, end, false);
-        l->slots++;
         for (size_t c = 0; c < count; c++)
             RLX_TRY(put(w, l, (parcel){w->values[c], lent ? lent + c : NULL, count, 0}));
         return rlxSuccess;
@@ -267,48 +256,26 @@ static rlxResult_t write_destination(world *w, int rank, const rlx_step *step, r
     return rlxSuccess;
 }
 
-static bool is_ready(world *w, int rank, const rlx_step *step, const rlx_end *ends, rlx_walk found)
-{
-    for (unsigned i = 0; i < step->nsrc + step->ndst; i++) {
-        if (!rlx_end_is_link(ends[i]))
-            continue;
-        const bool incoming = i < step->nsrc;
-        const link *l = link_of(w, rank, ends[i], incoming);
-        if (found == RLX_WALK_DRAIN ? !incoming && l->loans
-                                    : l->slots == (incoming ? 0 : w->check->depth))
-            return false;
-    }
-    return true;
-}
-
 /* Runs a lane as far as it can go. */
 static rlxResult_t run_lane(world *w, int rank, unsigned lane, bool *moved, bool *done)
 {
-    rank_state *r = &w->ranks[rank];
-    const rlx_schedule *s = w->schedules[rank];
-    rlx_cursor *at = &r->cursors[lane];
-    rlx_slice slice = {0};
-    rlx_walk found;
+    rlx_move m;
+    rlx_lane_state state;
 
-    while ((found = rlx_walk_seek(at, s, lane, &r->cut, NULL, 0, &slice)) != RLX_WALK_DONE) {
-        const rlx_step *step = &rlx_schedule_steps(s)[at->step];
-        const rlx_end *ends = rlx_step_ends(s, step);
-        if (!is_ready(w, rank, step, ends, found)) {
-            *done = false;
-            break;
-        }
-        for (unsigned i = 0; found == RLX_WALK_MOVE && i < step->nsrc + step->ndst; i++)
-            RLX_TRY(i < step->nsrc ? read_source(w, rank, step, i, ends[i], &slice)
-                                   : write_destination(w, rank, step, ends[i], &slice));
-        rlx_walk_advance(at, found, &slice);
+    while ((state = rlx_rehearsal_peek(&w->rehearsal, rank, lane, &m)) == RLX_LANE_READY) {
+        for (unsigned i = 0; m.found == RLX_WALK_MOVE && i < m.step->nsrc + m.step->ndst; i++)
+            RLX_TRY(i < m.step->nsrc ? read_source(w, rank, m.step, i, m.ends[i], &m.slice)
+                                     : write_destination(w, rank, m.step, m.ends[i], &m.slice));
+        rlx_rehearsal_commit(&w->rehearsal, &m);
         *moved = true;
     }
+    *done &= state == RLX_LANE_DONE;
     return rlxSuccess;
 }
 
 static rlxResult_t run_rank(world *w, int rank, unsigned first_lane, bool *moved)
 {
-    const unsigned nlanes = w->schedules[rank]->nlanes;
+    const unsigned nlanes = w->rehearsal.schedules[rank]->nlanes;
     bool done = true;
     for (unsigned i = 0; i < nlanes; i++)
         RLX_TRY(run_lane(w, rank, (first_lane + i) % nlanes, moved, &done));
@@ -334,16 +301,12 @@ static rlxResult_t run_all(world *w)
         if (!moved)
             return FAULT(unfinished, "deadlock in call %d", w->ranks[unfinished].call);
     }
-    for (size_t i = 0; i < (size_t)n * n * RLX_LINK_CLASSES; i++)
-        if (w->links[i].slots)
-            return FAULT((int)(i / RLX_LINK_CLASSES / n), "a slot to rank %zu is never received",
-                         i / RLX_LINK_CLASSES % n);
-    return rlxSuccess;
+    return rlx_rehearsal_check_drained(&w->rehearsal);
 }
 
 static rlxResult_t check_lanes_share_no_link(world *w, int rank)
 {
-    const rlx_schedule *s = w->schedules[rank];
+    const rlx_schedule *s = w->rehearsal.schedules[rank];
     for (unsigned index = 0, lane = 0; index < s->lane_start[RLX_MAX_LANES]; index++) {
         const rlx_step *step = &rlx_schedule_steps(s)[index];
         const rlx_end *ends = rlx_step_ends(s, step);
@@ -362,7 +325,7 @@ static rlxResult_t check_lanes_share_no_link(world *w, int rank)
 
 static rlxResult_t set_up_rank(world *w, int rank, const rlx_geometry *geometry)
 {
-    const rlx_schedule *s = w->schedules[rank], *first = w->schedules[0];
+    const rlx_schedule *s = w->rehearsal.schedules[rank], *first = w->rehearsal.schedules[0];
     if (s->nchunks != first->nchunks || s->flags != first->flags ||
         s->link_class != first->link_class)
         return FAULT(rank, "its schedule differs in shape from rank %d's", 0);
@@ -378,9 +341,9 @@ static rlxResult_t set_up_rank(world *w, int rank, const rlx_geometry *geometry)
         r->send = r->memory + (w->info->send == RLX_HOLDS_BLOCK ? rank * w->block_cells : 0);
         r->recv = r->memory + (w->info->recv == RLX_HOLDS_BLOCK ? rank * w->block_cells : 0);
     }
-    r->cut =
-        rlx_cut_make((rlx_call_kind)w->check->collective, s, geometry, w->total_cells * CELL, 0);
-    rlx_cut_allow_loans(&r->cut, s, w->check->zero_copy, w->check->zero_copy, w->check->in_place);
+    rlx_cut *cut = &w->rehearsal.players[rank].cut;
+    *cut = rlx_cut_make((rlx_call_kind)w->check->collective, s, geometry, w->total_cells * CELL, 0);
+    rlx_cut_allow_loans(cut, s, w->check->zero_copy, w->check->zero_copy, w->check->in_place);
     begin_call(w, rank);
     return check_lanes_share_no_link(w, rank);
 }
@@ -389,15 +352,15 @@ static rlxResult_t set_up(world *w)
 {
     const size_t n = w->check->nranks;
     w->block_cells = w->check->slices;
-    w->total_cells = w->block_cells * w->schedules[0]->nchunks;
+    w->total_cells = w->block_cells * w->rehearsal.schedules[0]->nchunks;
 
     const uint32_t slot =
-        w->schedules[0]->flags & RLX_SCHEDULE_WHOLE ? w->total_cells * CELL : CELL;
+        w->rehearsal.schedules[0]->flags & RLX_SCHEDULE_WHOLE ? w->total_cells * CELL : CELL;
     const rlx_geometry geometry = {
         {slot, slot, slot}, .depth = w->check->depth, .channels = 1, .spread_bytes = slot};
     w->scratch_cells = rlx_max(slot / CELL, w->check->depth / 2 * RLX_MAX_WIDENING);
     w->ranks = calloc(n, sizeof *w->ranks);
-    w->links = calloc(n * n * RLX_LINK_CLASSES, sizeof *w->links);
+    w->links = calloc(rlx_rehearsal_links(&w->rehearsal), sizeof *w->links);
     w->expected = calloc(CALLS * w->total_cells, sizeof *w->expected);
     w->values = calloc(slot / CELL, sizeof *w->values);
     if (!w->ranks || !w->links || !w->expected || !w->values || !RLX_PUSH(w->parcels, (parcel){0}))
@@ -409,12 +372,15 @@ static rlxResult_t set_up(world *w)
 
 rlxResult_t rlx_check_schedules(const rlx_check *check, const rlx_schedule *const *schedules)
 {
-    world w = {.check = check, .info = &rlx_calls[check->collective], .schedules = schedules};
-    rlxResult_t result = set_up(&w);
+    world w = {.check = check, .info = &rlx_calls[check->collective]};
+    rlxResult_t result = rlx_rehearsal_open(&w.rehearsal, check->nranks, check->depth, schedules);
+    if (result == rlxSuccess)
+        result = set_up(&w);
     if (result == rlxSuccess)
         result = run_all(&w);
     for (int rank = 0; w.ranks && rank < check->nranks; rank++)
         free(w.ranks[rank].memory);
+    rlx_rehearsal_close(&w.rehearsal);
     free(w.ranks);
     free(w.links);
     free(w.parcels.at);

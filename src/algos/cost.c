@@ -23,6 +23,20 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 /* The share of a port's bandwidth that is lost each time the flows that meet there double. */
 #define CONGESTION 0.1
 
+rlx_prices rlx_cost_prices(const rlx_topology *topology)
+{
+    const rlxRates_t r = rlx_cost_rates(topology);
+    const double crowding = topology->crowding, turns = (crowding - 1) * TURN_MICROSECONDS;
+    const double byte = crowding * 1e-3 / r.local.bandwidth;
+    return (rlx_prices){
+        .call = r.call,
+        .reduced_byte = crowding * 1e-3 / r.reduce,
+        .port_byte = 1e-3 / r.network.bandwidth,
+        .local = {crowding * r.local.overhead, byte, r.local.latency + turns},
+        .network = {crowding * r.network.overhead, byte, r.network.latency + turns},
+    };
+}
+
 rlx_problem rlx_problem_make(const rlx_layout *layout, uint64_t bytes)
 {
     bool in_runs = true;

@@ -23,6 +23,19 @@ typedef struct {
 
 rlxRates_t rlx_cost_rates(const rlx_topology *topology);
 
+typedef struct {
+    double message, byte; /* of a rank's own time, at each end */
+    double latency;
+} rlx_link_prices;
+
+/* The rates in microseconds, as a rank meets them when it has to share its core. */
+typedef struct {
+    double call, reduced_byte, port_byte;
+    rlx_link_prices local, network;
+} rlx_prices;
+
+rlx_prices rlx_cost_prices(const rlx_topology *topology);
+
 /* One call's size, and the job's shape, as the algorithms' estimates want them. */
 typedef struct {
     double bytes; /* in the larger buffer */

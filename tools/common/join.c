@@ -1,6 +1,7 @@
 /* Joins the job in whichever way its launcher allows. */
 #include "common.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,6 +73,20 @@ static rlxResult_t configure(rlxConfig_t *config, int local_rank)
     return pick_device(config, local_rank);
 }
 
+/* Gives each rank cores of its own, as mpirun does. Two that the scheduler has put on one would
+ * measure the scheduler. */
+static void take_share_of_cores(int rank, int ranks)
+{
+    cpu_set_t all, mine;
+    if (sched_getaffinity(0, sizeof all, &all) != 0 || CPU_COUNT(&all) < ranks)
+        return;
+    CPU_ZERO(&mine);
+    for (int core = 0, index = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &all) && index++ * ranks / CPU_COUNT(&all) == rank)
+            CPU_SET(core, &mine);
+    sched_setaffinity(0, sizeof mine, &mine);
+}
+
 static int children;
 
 /* The forks come first, since neither a thread nor CUDA survives one. Each reads the ID from one
@@ -95,6 +110,7 @@ static rlxResult_t join_by_forking(rlxComm_t *comm, int ranks)
         children++;
         rank = child ? 0 : children;
     }
+    take_share_of_cores(rank, ranks);
     if (rank > 0) {
         children = 0;
         prctl(PR_SET_PDEATHSIG, SIGKILL);

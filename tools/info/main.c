@@ -14,6 +14,11 @@ static const char usage[] =
     "       rlx-info --plan COLLECTIVE [--nodes N] [--ranks-per-node M] [--mem host|device]\n"
     "           Print each size's choice of algorithm, and the model's estimate for each.\n"
     "           The default is 1 node of 8 ranks, on device memory if there is a GPU here.\n"
+    "           RLX_TUNE_FILE applies.\n"
+    "             --simulate           also follow every slice of up to 1024 ranks\n"
+    "             --local L,O,B        latency and overhead in microseconds, and GB/s, in a node\n"
+    "             --network L,O,B      the same between nodes\n"
+    "             -b SIZE -e SIZE -f N the least and greatest size, and the factor between sizes\n"
     "       mpirun ... rlx-info --check\n"
     "           Try every link of the job, and say what to fix. Another launcher will do,\n"
     "           with RLX_COMM_ID set to rank 0's host:port.\n"
@@ -25,35 +30,90 @@ typedef struct {
     plan_query query;
 } request;
 
+static rlxLinkRates_t parse_link(const char *flag, const char *text)
+{
+    double values[3];
+    const char *at = text;
+
+    for (int i = 0; i < 3; i++) {
+        char *end;
+        values[i] = strtod(at, &end);
+        if (!(values[i] > 0) || *end != (i < 2 ? ',' : '\0'))
+            refuse("%s takes a latency and an overhead in microseconds and a bandwidth in GB/s, "
+                   "all above 0, such as 2,0.5,25, not '%s'",
+                   flag, text);
+        at = end + 1;
+    }
+    return (rlxLinkRates_t){values[0], values[1], values[2]};
+}
+
+/* False if `key` is not one of --plan's flags. */
+static bool parse_query(int key, plan_query *q)
+{
+    switch (key) {
+    case 'n':
+        q->job.nodes = parse_count("--nodes", optarg, 1, INT_MAX);
+        return true;
+    case 'r':
+        q->job.ranksPerNode = parse_count("--ranks-per-node", optarg, 1, INT_MAX);
+        return true;
+    case 'm':
+        q->job.kind = parse_kind(optarg);
+        return true;
+    case 'S':
+        q->simulates = true;
+        return true;
+    case 'L':
+        q->job.rates.local = parse_link("--local", optarg);
+        return true;
+    case 'N':
+        q->job.rates.network = parse_link("--network", optarg);
+        return true;
+    case 'b':
+        q->min_bytes = parse_size("--min-bytes", optarg);
+        return true;
+    case 'e':
+        q->max_bytes = parse_size("--max-bytes", optarg);
+        return true;
+    case 'f':
+        q->factor = parse_count("--factor", optarg, 2, 1024);
+        return true;
+    default:
+        return false;
+    }
+}
+
 static request parse(int argc, char **argv)
 {
     static const struct option flags[] = {{"plan", required_argument, NULL, 'p'},
                                           {"nodes", required_argument, NULL, 'n'},
                                           {"ranks-per-node", required_argument, NULL, 'r'},
                                           {"mem", required_argument, NULL, 'm'},
+                                          {"simulate", no_argument, NULL, 'S'},
+                                          {"local", required_argument, NULL, 'L'},
+                                          {"network", required_argument, NULL, 'N'},
+                                          {"min-bytes", required_argument, NULL, 'b'},
+                                          {"max-bytes", required_argument, NULL, 'e'},
+                                          {"factor", required_argument, NULL, 'f'},
                                           {"settings-markdown", no_argument, NULL, 's'},
                                           {"check", no_argument, NULL, 'c'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
-    request r = {.query = {.nodes = 1, .ranks_per_node = 8}};
+    request r = {.query = {.job = {sizeof(rlxJob_t), .nodes = 1, .ranksPerNode = 8},
+                           .min_bytes = 8,
+                           .max_bytes = 1 << 30}};
 
-    for (int word = optind, key; (key = getopt_long(argc, argv, "+:h", flags, NULL)) != -1;
+    for (int word = optind, key; (key = getopt_long(argc, argv, "+:hb:e:f:", flags, NULL)) != -1;
          word = optind) {
-        r.has_shape |= key == 'n' || key == 'r' || key == 'm';
+        r.has_kind |= key == 'm';
+        if (parse_query(key, &r.query)) {
+            r.has_shape = true;
+            continue;
+        }
         switch (key) {
         case 'p':
             r.plan = true;
             r.query.collective = parse_collective("--plan", optarg);
-            break;
-        case 'n':
-            r.query.nodes = parse_count("--nodes", optarg, 1, INT_MAX);
-            break;
-        case 'r':
-            r.query.ranks_per_node = parse_count("--ranks-per-node", optarg, 1, INT_MAX);
-            break;
-        case 'm':
-            r.has_kind = true;
-            r.query.kind = parse_kind(optarg);
             break;
         case 'c':
             r.check = true;
@@ -71,7 +131,12 @@ static request parse(int argc, char **argv)
     if (optind < argc)
         refuse("unexpected argument '%s'; --help lists the flags", argv[optind]);
     if (r.has_shape && !r.plan)
-        refuse("--nodes, --ranks-per-node and --mem need --plan");
+        refuse("the flags for a job's shape, links and sizes need --plan");
+    if (r.query.min_bytes > r.query.max_bytes)
+        refuse("--min-bytes is %zu, which is above --max-bytes, %zu", r.query.min_bytes,
+               r.query.max_bytes);
+    if (!r.query.factor)
+        r.query.factor = r.query.simulates ? 8 : 2;
     if (r.plan + r.check + r.markdown > 1)
         refuse("--plan, --check and --settings-markdown do not go together");
     return r;
@@ -88,7 +153,7 @@ static rlxResult_t answer(request *r)
         return result == rlxSuccess ? print_settings() : result;
     }
     if (!r->has_kind && rlxGetDeviceCount(&gpus) == rlxSuccess && gpus > 0)
-        r->query.kind = rlxMemDevice;
+        r->query.job.kind = rlxMemDevice;
     return print_plan(&r->query);
 }
 

@@ -2,7 +2,7 @@
 #ifndef RLX_INFO_PRINT_H
 #define RLX_INFO_PRINT_H
 
-#include <rlx/info.h>
+#include "../common/common.h"
 
 rlxResult_t print_system(void);
 
@@ -14,8 +14,10 @@ rlxResult_t print_settings_markdown(void);
 
 typedef struct {
     rlxCollective_t collective;
-    int nodes, ranks_per_node;
-    rlxMemKind_t kind;
+    rlxJob_t job;
+    size_t min_bytes, max_bytes;
+    int factor;
+    bool simulates;
 } plan_query;
 
 rlxResult_t print_plan(const plan_query *query);

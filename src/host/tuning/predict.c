@@ -1,9 +1,10 @@
 /* Plans for jobs that are only described. */
 #include "algos/geometry.h"
 #include "algos/planner.h"
+#include "algos/simulator.h"
 #include "base/error.h"
+#include "host/comm.h"
 #include "host/tuning/file.h"
-#include "host/tuning/tuning.h"
 
 #include <string.h>
 
@@ -100,4 +101,31 @@ rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective, 
 {
     const rlxJob_t job = {sizeof job, nodes, ranksPerNode, .kind = kind};
     return get_plan(__func__, &job, collective, bytes, plan, NULL);
+}
+
+rlxResult_t rlxJobSimulate(const rlxJob_t *job, rlxCollective_t collective, size_t bytes, int index,
+                           double *microseconds)
+{
+    __attribute__((cleanup(close_scenario))) scenario s = {0};
+    rlxPlan_t plan = {.size = sizeof plan};
+    RLX_NEED(microseconds);
+    RLX_TRY(check_query(__func__, job, collective, &plan));
+    if (!rlxGetAlgorithmName(collective, index))
+        return RLX_REFUSE("%s: %s has no algorithm number %d", __func__,
+                          rlxGetCollectiveName(collective), index);
+    if (bytes > RLX_MAX_BYTES)
+        return RLX_REFUSE("%s: %zu bytes are more than a call can move", __func__, bytes);
+    RLX_TRY(open_scenario(&s, __func__, job));
+    if (s.topology.layout.nranks > RLX_MAX_SIMULATED_RANKS)
+        return RLX_REFUSE(
+            "%s: the job has %d ranks, but a simulation has at most %d; only the cost "
+            "model goes further",
+            __func__, s.topology.layout.nranks, RLX_MAX_SIMULATED_RANKS);
+
+    rlx_planner_choose(&s.topology, &s.settings, (rlx_call_kind)collective, bytes, &plan);
+    *microseconds = -1;
+    if (plan.microseconds[index] < 0)
+        return rlxSuccess;
+    return rlx_simulate(&s.topology, rlx_algorithm_at(collective, index), collective, bytes,
+                        microseconds);
 }
