@@ -64,3 +64,11 @@ rlx_geometry rlx_geometry_device(const rlx_layout *layout, const rlx_settings *s
     };
     return with_spread(g, layout, settings->net_bytes);
 }
+
+rlx_geometry rlx_geometry_device_pinned(const rlx_layout *layout, const rlx_settings *settings,
+                                        int channels)
+{
+    rlx_settings halved = *settings;
+    halved.device_bytes /= 2;
+    return rlx_geometry_device(layout, &halved, channels);
+}

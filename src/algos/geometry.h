@@ -11,4 +11,8 @@ rlx_geometry rlx_geometry_host(const rlx_layout *layout, const rlx_settings *set
 rlx_geometry rlx_geometry_device(const rlx_layout *layout, const rlx_settings *settings,
                                  int channels);
 
+/* Where some GPU links lie in pinned host memory, which is scarcer and too slow to need more. */
+rlx_geometry rlx_geometry_device_pinned(const rlx_layout *layout, const rlx_settings *settings,
+                                        int channels);
+
 #endif

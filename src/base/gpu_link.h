@@ -20,6 +20,11 @@ RLX_INLINE uint64_t rlx_gpu_slot_bulk(uint64_t slot, uint32_t packet_bytes)
     return rlx_gpu_slot_packets(slot) + 2 * packet_bytes;
 }
 
+/* After a header with a loan comes a plain word: 0, or an offer. That is a loan of the place in
+ * the sender's output where the slice's final result belongs. A receiver that computes the result
+ * writes it there, and answers with a loan of that same place, in no region. */
+#define RLX_SLOT_OFFER 64
+
 /* Never 0, and never that of the slot's previous lap. */
 RLX_INLINE uint32_t rlx_gpu_header_flag(uint64_t number) { return (uint32_t)number | 1U << 31; }
 

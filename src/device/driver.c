@@ -96,6 +96,29 @@ rlxResult_t rlx_driver_pin(void *host, size_t bytes, CUdeviceptr *device)
     return result;
 }
 
+/* A bit for each rlx_driver_enter() that has not been left, the latest lowest: whether it pushed.
+ */
+static RLX_THREAD_LOCAL unsigned pushed;
+
+rlxResult_t rlx_driver_enter(CUcontext context)
+{
+    CUcontext current = NULL;
+    RLX_TRY(RLX_CU(CtxGetCurrent, &current));
+    if (current != context)
+        RLX_TRY(RLX_CU(CtxPushCurrent, context));
+    pushed = pushed << 1 | (current != context);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_driver_leave(rlxResult_t result)
+{
+    CUcontext left;
+    if (pushed & 1)
+        rlx_cu.CtxPopCurrent(&left);
+    pushed >>= 1;
+    return result;
+}
+
 static RLX_THREAD_LOCAL CUstreamCaptureMode mode_before_setup;
 
 rlxResult_t rlx_driver_begin_setup(CUcontext context)

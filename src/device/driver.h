@@ -48,6 +48,7 @@
     X(StreamDestroy, 4000)                                                                         \
     X(StreamSynchronize, 2000)                                                                     \
     X(StreamGetCtx, 9020)                                                                          \
+    X(StreamGetId, 12000)                                                                          \
     X(StreamWaitEvent, 3020)                                                                       \
     X(StreamGetCaptureInfo, 11030)                                                                 \
     X(ThreadExchangeStreamCaptureMode, 10010)                                                      \
@@ -84,19 +85,11 @@ rlxResult_t rlx_driver_pin(void *host, size_t bytes, CUdeviceptr *device);
  * caller unmaps it, even after a failure. */
 rlxResult_t rlx_driver_pin_new(void **host, size_t *bytes, CUdeviceptr *device);
 
-/* Makes `context` current until rlx_driver_leave(). */
-static inline rlxResult_t rlx_driver_enter(CUcontext context)
-{
-    return RLX_CU(CtxPushCurrent, context);
-}
+/* Makes `context` current until rlx_driver_leave(). Pairs may nest. */
+rlxResult_t rlx_driver_enter(CUcontext context);
 
 /* Passes on `result`, so that it can wrap the call that needed the context. */
-static inline rlxResult_t rlx_driver_leave(rlxResult_t result)
-{
-    CUcontext left;
-    rlx_cu.CtxPopCurrent(&left);
-    return result;
-}
+rlxResult_t rlx_driver_leave(rlxResult_t result);
 
 /* The same pair, for allocating and waiting. Another thread's capture in global mode would forbid
  * those, and be spoilt by them, although they touch no captured stream. It does not nest. */

@@ -27,12 +27,16 @@ rlxResult_t rlx_launch_find_capture(const CUstream *streams, size_t nstreams, rl
                                              "in the same capture, or in none");
         *capture = found;
     }
+    /* A handle would not do, as a new stream may get that of one which is still finishing. */
+    if (!capture->graph && streams[0] != CU_STREAM_PER_THREAD &&
+        rlx_cu.StreamGetId(streams[0], &capture->stream_mark) == CUDA_SUCCESS)
+        capture->stream_mark++;
     return rlxSuccess;
 }
 
 /* Programs go in the arguments while they fit, and otherwise in their rank's pool. */
 static rlxResult_t fill_arguments(rlx_kernel_args *args, rlx_runner *const *runners, size_t count,
-                                  CUgraph graph, unsigned *blocks)
+                                  CUgraph graph, unsigned *blocks, size_t *bytes)
 {
     size_t word = count * sizeof(rlx_job) / sizeof(uint64_t);
     for (size_t i = 0; i < count; i++) {
@@ -49,6 +53,7 @@ static rlxResult_t fill_arguments(rlx_kernel_args *args, rlx_runner *const *runn
         }
         args->jobs[i] = job;
     }
+    *bytes = word * sizeof(uint64_t);
     return rlxSuccess;
 }
 
@@ -69,6 +74,8 @@ static bool recall_capture(rlx_runner *runner, cuuint64_t number)
  * before; each of its launches gets one that records for those after. */
 rlxResult_t rlx_launch_follow_last(rlx_runner *runner, CUstream stream, rlx_capture capture)
 {
+    if (capture.stream_mark && capture.stream_mark == runner->last_stream && !runner->in_graphs)
+        return rlxSuccess;
     if (capture.graph && recall_capture(runner, capture.number))
         return RLX_CU(StreamWaitEvent, stream, runner->last_captured[0].event, 0);
     return RLX_CU(StreamWaitEvent, stream, runner->last_launch,
@@ -77,8 +84,10 @@ rlxResult_t rlx_launch_follow_last(rlx_runner *runner, CUstream stream, rlx_capt
 
 rlxResult_t rlx_launch_become_last(rlx_runner *runner, CUstream stream, rlx_capture capture)
 {
+    runner->last_stream = capture.stream_mark;
     if (!capture.graph)
         return RLX_CU(EventRecord, runner->last_launch, stream);
+    runner->in_graphs = true;
     runner->last_captured[0].recorded = true;
     RLX_TRY(RLX_CU(EventRecordWithFlags, runner->last_launch, stream, CU_EVENT_RECORD_EXTERNAL));
     return RLX_CU(EventRecord, runner->last_captured[0].event, stream);
@@ -96,18 +105,20 @@ rlxResult_t rlx_launch(rlx_runner *const *runners, size_t nrunners, const CUstre
     const rlx_runner *lead = runners[0];
     CUstream stream = streams[0];
     rlx_kernel_args args;
-    void *parameters[] = {&args};
+    size_t bytes = 0;
+    void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, &args, CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes,
+                     CU_LAUNCH_PARAM_END};
     unsigned blocks = 0;
 
-    RLX_TRY(fill_arguments(&args, runners, nrunners, capture.graph, &blocks));
+    RLX_TRY(fill_arguments(&args, runners, nrunners, capture.graph, &blocks, &bytes));
     for (size_t i = 1; i < nstreams; i++)
         RLX_TRY(relay(lead->relay, streams[i], stream));
     for (size_t i = 0; i < nrunners; i++)
         RLX_TRY(rlx_launch_follow_last(runners[i], stream, capture));
 
     RLX_TRACE("rank %d launches %u blocks for %zu ranks", lead->me.rank, blocks, nrunners);
-    RLX_TRY(RLX_CU(LaunchKernel, lead->kernel, blocks, 1, 1, lead->threads, 1, 1, 0, stream,
-                   parameters, NULL));
+    RLX_TRY(RLX_CU(LaunchKernel, lead->kernel, blocks, 1, 1, lead->threads, 1, 1, 0, stream, NULL,
+                   extra));
 
     for (size_t i = 0; i < nrunners; i++)
         RLX_TRY(rlx_launch_become_last(runners[i], stream, capture));

@@ -4,12 +4,14 @@
 
 #include "device/runner.h"
 
-#define RLX_MAX_JOBS (sizeof(rlx_kernel_args) / sizeof(rlx_job))
+#define RLX_MAX_JOBS RLX_COUNT_OF(((rlx_kernel_args *)0)->jobs)
 
 /* The graph is NULL, and the number 0, if the stream is not being captured. */
 typedef struct {
     CUgraph graph;
     cuuint64_t number;
+    unsigned long long
+        stream_mark; /* outside a capture: tells the first stream from all others, ever; or 0 */
 } rlx_capture;
 
 /* Refuses streams that are not all in the same capture, or all in none. */

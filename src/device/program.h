@@ -67,10 +67,11 @@ typedef struct {
     uint16_t end_block; /* one past its last */
 } rlx_job;
 
-/* The jobs come first, and short programs fill the rest. */
+/* The jobs come first, and short programs fill the rest. A launch passes only what it has filled.
+ */
 typedef union {
     rlx_job jobs[128];
-    uint64_t words[256];
+    uint64_t words[512];
 } rlx_kernel_args;
 
 /* The signal kernel takes these steps in order. An address of 0 leaves one out. */

@@ -28,6 +28,8 @@ typedef struct {
 
     /* A rank's launches never overlap, whichever streams or graphs they are in. */
     CUevent last_launch;
+    unsigned long long last_stream; /* its mark, if it had one */
+    bool in_graphs;                 /* so a replay on any stream may be the last launch */
     rlx_captured_launch last_captured[RLX_OPEN_CAPTURES]; /* the most recent capture first */
     CUevent relay;                                        /* from one stream to another */
 } rlx_runner;

@@ -157,7 +157,7 @@ void rlx_gpu_regions_sweep(void)
         if (buffer_id(r->address) == r->buffer_id &&
             rlx_cu.CtxPushCurrent(r->context) == CUDA_SUCCESS) {
             rlx_cu.MemFree(r->address);
-            rlx_driver_leave(rlxSuccess);
+            rlx_cu.CtxPopCurrent(&r->context);
         }
         rlx_segment_release(r->board);
     }

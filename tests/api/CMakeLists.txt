@@ -3,6 +3,9 @@ set(sources array_test.cc collectives_test.cc errors_test.cc groups_test.cc memo
 if(RLX_HAVE_CUDA)
   list(APPEND sources streams_test.cc)
 endif()
+if(RLX_HAVE_CUDA AND NOT RLX_TEST_HARDWARE)
+  list(APPEND sources counts_test.cc)
+endif()
 rlx_add_gtest(api_test SOURCES ${sources} LIBRARIES rlx_test_support)
 
 # api(<name> <filter> [<argument of rlx_add_test>...])

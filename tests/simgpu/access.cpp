@@ -8,7 +8,7 @@
 namespace simgpu {
 namespace {
 
-std::atomic<unsigned long long> peer_bytes_read, peer_bytes_written;
+std::atomic<unsigned long long> peer_bytes_read, peer_bytes_written, totals[simgpuCounters];
 
 /* The engine is the only writer, so this needs no locked instruction. */
 void count(std::atomic<unsigned long long> &total, size_t bytes)
@@ -51,6 +51,8 @@ char *cross_link(char *target, size_t bytes, Access access)
 
 } // namespace
 
+void tally(simgpuCounter counter, size_t amount) { count(totals[counter], amount); }
+
 void *reach(uint64_t at, size_t bytes, size_t alignment, Access access)
 {
     Block &block = Block::running();
@@ -79,5 +81,6 @@ void *reach(uint64_t at, size_t bytes, size_t alignment, Access access)
 
 } // namespace simgpu
 
+unsigned long long simgpuCount(simgpuCounter counter) { return simgpu::totals[counter]; }
 unsigned long long simgpuPeerBytesRead(void) { return simgpu::peer_bytes_read; }
 unsigned long long simgpuPeerBytesWritten(void) { return simgpu::peer_bytes_written; }

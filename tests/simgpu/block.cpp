@@ -132,6 +132,7 @@ void Block::end_pass()
         pass_size = std::exchange(arrived, 0);
         tally = std::exchange(votes, 0);
         barriers++;
+        simgpu::tally(simgpuBarriers, 1);
         begin_pass(members);
     } else if (arrived) {
         die("%s: %u threads returned while %u wait at the barrier at %s", name().c_str(), returned,

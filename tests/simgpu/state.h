@@ -73,6 +73,7 @@ struct Stream {
     Type type;
     std::shared_ptr<Queue> queue;
     CapturePoint captured; /* no capture unless the stream is in one */
+    uint64_t id;
 };
 
 struct Event {
@@ -131,6 +132,7 @@ template <class Body> CUresult call(const Body &body)
     if (const CUresult result = admission(); result != CUDA_SUCCESS)
         return result;
     const std::lock_guard lock(driver_mutex());
+    tally(simgpuDriverCalls, 1);
     try {
         if constexpr (std::is_void_v<decltype(body())>) {
             body();

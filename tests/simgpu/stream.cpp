@@ -14,8 +14,9 @@ UserObject::~UserObject()
 
 CUstream create_stream(Device &device, Stream::Type type)
 {
-    return state().streams.add(
-        std::make_shared<Stream>(Stream{device, type, std::make_shared<Queue>(device), {}}));
+    static uint64_t made;
+    return state().streams.add(std::make_shared<Stream>(
+        Stream{device, type, std::make_shared<Queue>(device), {}, made++}));
 }
 
 std::shared_ptr<Stream> find_stream(CUstream handle)

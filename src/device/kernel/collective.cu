@@ -34,11 +34,13 @@ struct Signal {
     Address to; /* a slot or a credit; 0 if the end is no link */
     uint64_t number;
     uint64_t loan; /* for the outbox: the link */
+    uint64_t offer;
 };
 
 struct Turn {
     rlx_walk found;
     rlx_cursor after;
+    bool is_last; /* of the whole program */
     rlx_signature signature;
     uint64_t scalar;
     Move move;
@@ -80,6 +82,8 @@ public:
             } else if (barrier_and(thread_index() >= RLX_MIN_THREADS || look(lane, turn))) {
                 if (!take(lane, turn))
                     return give_up();
+                if (turn.is_last)
+                    break;
                 parity ^= 1;
                 polls = 0;
             } else if (++polls % polls_per_check == 0 && barrier_or(should_give_up(lane))) {
@@ -91,6 +95,8 @@ public:
         }
         if (thread_index() != 0)
             return;
+        if (shared_.busy_lanes)
+            finish_item(lane);
         shared_.pulse.end(global<rlx_channel>(state_address()));
         if (channel_ == 0)
             global<rlx_channel>(state_address()).calls = shared_.calls;
@@ -215,6 +221,13 @@ private:
         return op.scalar_bytes ? load_bytes(op.scalar, op.scalar_bytes).lo : op.scalar;
     }
 
+    /* This rank's address for what the peer at `end` has lent. */
+    RLX_DEVICE Address borrow(uint64_t loan, rlx_end end) const
+    {
+        const unsigned entry = rlx_loan_region(loan) * me().nranks + rlx_end_peer(end);
+        return rlx_loan_address(loan) + global<uint64_t>(me().distances + entry * sizeof(uint64_t));
+    }
+
     RLX_DEVICE bool look_at_source(const rlx_operation &op, rlx_end end, const rlx_slice &slice,
                                    rlx_signature signature, bool remote, Turn &turn)
     {
@@ -235,14 +248,9 @@ private:
             return blocked(end);
         }
 
-        Address from = payload(slot, op, slice);
-        if (h.loan) {
-            const unsigned entry = rlx_loan_region(h.loan) * me().nranks + rlx_end_peer(end);
-            from = rlx_loan_address(h.loan) +
-                   global<uint64_t>(me().distances + entry * sizeof(uint64_t));
-        }
-        turn.move.ends[thread_index()] = {from, h.scalar, packets};
-        turn.signals[thread_index()] = {link.credit, link.next, 0};
+        turn.move.ends[thread_index()] = {h.loan ? borrow(h.loan, end) : payload(slot, op, slice),
+                                          h.scalar, packets};
+        turn.signals[thread_index()] = {link.credit, link.next, 0, 0};
         return true;
     }
 
@@ -264,13 +272,39 @@ private:
             return blocked(end);
         const Address slot = next_slot(box, RLX_OUTBOX_SLOTS);
         turn.move.ends[thread_index()] = {first ? slot + RLX_LINE : 0, 0, false};
-        turn.signals[thread_index()] = {slot, box.next, rlx_end_link(end)};
+        turn.signals[thread_index()] = {slot, box.next, rlx_end_link(end), 0};
         return true;
     }
 
-    RLX_DEVICE bool look_at_destination(const rlx_operation &op, const rlx_step &step, rlx_end end,
-                                        const rlx_slice &slice, Turn &turn)
+    /* Only the symmetric heap is offered: after a failure a peer may write when this rank's kernel
+     * has ended, and other memory may be someone else's by then. */
+    static RLX_DEVICE uint64_t make_offer(const rlx_operation &op, const rlx_step &step,
+                                          const rlx_slice &slice)
     {
+        const bool offers = rlx_word_kind(op.call) == RLX_ALLREDUCE &&
+                            step.flags & RLX_STEP_LENDS_INPUT && op.recv_region >= RLX_REGION_HEAP;
+        return offers ? rlx_loan(op.recv_region, op.recv + slice.recv_at) : 0;
+    }
+
+    /* Where a final result goes back to one of its sources, finds that one's offer. False if its
+     * slot has not come. */
+    RLX_DEVICE bool find_offer(const rlx_step &step, const rlx_end *ends, uint64_t &offer) const
+    {
+        const rlx_end end = ends[thread_index()];
+        bool is_source = false;
+        RLX_NO_UNROLL
+        for (unsigned s = 0; s < step.nsrc; s++)
+            is_source |= ends[s] == end;
+        if (!is_source)
+            return true;
+        const rlx_gpu_link &link = link_of(end, false);
+        return read_offer(next_slot(link, me().depth), link.next, offer);
+    }
+
+    RLX_DEVICE bool look_at_destination(const rlx_operation &op, const rlx_step &step,
+                                        const rlx_end *ends, const rlx_slice &slice, Turn &turn)
+    {
+        const rlx_end end = ends[thread_index()];
         rlx_gpu_link &link = link_of(end, true);
         if (!has_credit(link, link.next + 1 - me().depth))
             return blocked(end);
@@ -279,9 +313,22 @@ private:
 
         const Address slot = next_slot(link, me().depth);
         const uint64_t loan = rlx_walk_loan(&op, &step, &slice);
-        const bool lends = rlx_loan_region(loan) >= link.lends_from;
-        turn.move.ends[thread_index()] = {lends ? 0 : payload(slot, op, slice), 0, slice.packets};
-        turn.signals[thread_index()] = {slot, link.next, lends ? loan : 0};
+        uint64_t offer = 0;
+        if (step.flags & RLX_STEP_FINAL && !slice.packets && !find_offer(step, ends, offer))
+            return blocked(end);
+
+        MoveEnd &to = turn.move.ends[thread_index()];
+        Signal &signal = turn.signals[thread_index()];
+        if (offer) {
+            to = {borrow(offer, end), 0, false};
+            signal = {slot, link.next, rlx_loan_address(offer), 0};
+        } else if (rlx_loan_region(loan) >= link.lends_from) {
+            to = {0, 0, false};
+            signal = {slot, link.next, loan, make_offer(op, step, slice)};
+        } else {
+            to = {payload(slot, op, slice), 0, slice.packets};
+            signal = {slot, link.next, 0, 0};
+        }
         return true;
     }
 
@@ -295,6 +342,21 @@ private:
             load_acquire(reached_address(c));
         }
         return true;
+    }
+
+    /* Whether a lane has no turn left. It may miss that, and the next look then finds it. */
+    static RLX_DEVICE bool has_ended(rlx_cursor at, const rlx_schedule &schedule, unsigned lane,
+                                     const rlx_cut &cut)
+    {
+        const uint32_t end = schedule.lane_start[lane + 1];
+        if (!cut.lends)
+            return at.step == end && at.lap + 1 == cut.rounds;
+        if (at.lap < cut.rounds)
+            return false;
+        RLX_NO_UNROLL
+        while (at.step < end && !(rlx_schedule_steps(&schedule)[at.step].flags & cut.lends))
+            at.step++;
+        return at.step == end;
     }
 
     /* Returns whether this thread's end is ready, and fills in its part of the turn. */
@@ -315,6 +377,7 @@ private:
             if (i == 0) {
                 turn.found = RLX_WALK_DRAIN; /* a turn that moves nothing */
                 turn.after = cursor;
+                turn.is_last = false;
             }
             return gate_is_open();
         }
@@ -324,8 +387,10 @@ private:
                                    ? rlx_walk_seek(&cursor, &schedule, collective ? lane : 0,
                                                    &op.cut, blocks, channel, &slice)
                                    : RLX_WALK_DONE;
-        if (i == 0)
+        if (i == 0) {
             turn.found = found;
+            turn.is_last = false;
+        }
         if (found == RLX_WALK_DONE)
             return true;
 
@@ -336,6 +401,8 @@ private:
         if (i == 0) {
             rlx_walk_advance(&cursor, found, &slice);
             turn.after = cursor;
+            turn.is_last = shared_.busy_lanes == 1 && !item.next &&
+                           has_ended(cursor, schedule, collective ? lane : 0, op.cut);
             turn.signature = signature;
             turn.scalar = scalar;
             turn.move.bytes = slice.bytes;
@@ -346,7 +413,7 @@ private:
         turn.signals[i].to = 0;
         if (i >= step.nsrc + step.ndst)
             return true;
-        const rlx_end end = rlx_step_ends(&schedule, &step)[i];
+        const rlx_end *ends = rlx_step_ends(&schedule, &step), end = ends[i];
         if (!rlx_end_is_link(end)) {
             turn.move.ends[i] = {local_address(op, end, slice), scalar, false};
             return true;
@@ -354,7 +421,7 @@ private:
         if (found == RLX_WALK_MOVE)
             return i < step.nsrc
                        ? look_at_source(op, end, slice, signature, step.remote >> i & 1, turn)
-                       : look_at_destination(op, step, end, slice, turn);
+                       : look_at_destination(op, step, ends, slice, turn);
         if (i < step.nsrc)
             return true;
         rlx_gpu_link &link = link_of(end, true);
@@ -383,7 +450,7 @@ private:
             return;
         }
         link.next = signal.number + 1;
-        if (signal.loan)
+        if (rlx_loan_region(signal.loan))
             link.lent_until = signal.number + 1;
     }
 
@@ -406,6 +473,8 @@ private:
         const uint64_t loan =
             remote ? uint64_t{remote_before(step, RLX_MIN_THREADS)} << 32 | turn.move.bytes
                    : signal.loan;
+        if (!remote && loan)
+            store_relaxed(signal.to + RLX_SLOT_OFFER, signal.offer);
         write_header(signal.to, signal.number, {turn.signature, turn.scalar, loan}, bulk);
     }
 

@@ -53,6 +53,17 @@ RLX_DEVICE bool read_header(Address slot, uint64_t number, bool bulk, Header &h)
     return true;
 }
 
+/* The same, for a slot of bulk. It leaves `offer` alone unless the slot has a loan. */
+RLX_DEVICE bool read_offer(Address slot, uint64_t number, uint64_t &offer)
+{
+    Header h;
+    if (!read_header(slot, number, true, h))
+        return false;
+    if (h.loan)
+        offer = load_relaxed(slot + RLX_SLOT_OFFER);
+    return true;
+}
+
 /* The block has read slot `number` and passed a barrier. Released for has_credit(). */
 RLX_DEVICE void return_slot(Address credit, uint64_t number) { store_release(credit, number + 1); }
 

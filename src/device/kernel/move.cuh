@@ -1,32 +1,15 @@
 /* Moves one slice: the whole block reads the sources, reduces them and writes the destinations.
  *
- * There are two loops for each type. The wide one takes aligned bulk data, several packs per
- * thread, and loads the next source while it reduces the current one. The general one takes
- * whatever is left: packets, tails, unaligned buffers, scratch that holds accumulators. */
+ * hot.cuh has the common cases. For the rest there are two loops for each type. The wide one takes
+ * aligned bulk data, several packs per thread, and loads the next source while it reduces the
+ * current one. The general one takes whatever is left: packets, tails, unaligned buffers, scratch
+ * that holds accumulators. */
 #ifndef RLX_DEVICE_KERNEL_MOVE_CUH
 #define RLX_DEVICE_KERNEL_MOVE_CUH
 
-#include "device/kernel/access.cuh"
-#include "device/kernel/arithmetic.cuh"
-#include "device/program.h"
+#include "device/kernel/hot.cuh"
 
 namespace rlx {
-
-struct MoveEnd {
-    Address at; /* 0 for a destination that needs no bytes */
-    uint64_t scalar;
-    bool packets;
-};
-
-struct Move {
-    uint32_t bytes;
-    uint32_t call;
-    rlx_step step;
-    MoveEnd ends[2 * RLX_MAX_ENDS]; /* the sources, then the destinations */
-};
-
-/* The stop word is across the bus, so a wait reads it only this often. */
-constexpr unsigned polls_per_check = 256;
 
 /* The reduction of `Packs` packs in one thread's registers. */
 template <class F, int Packs> struct Fold {
@@ -78,33 +61,14 @@ template <class F, int Packs> struct Fold {
     }
 };
 
-template <class F, int Packs> RLX_DEVICE void unpack(const Pack *packs, typename F::Acc *values)
-{
-    RLX_UNROLL
-    for (int i = 0; i < Packs * per_pack<F>; i++)
-        values[i] = element<F>(packs[i / per_pack<F>], i % per_pack<F>);
-}
-
-/* Thread t takes packs t, t + threads and so on, so that a warp's accesses are contiguous. */
-template <int Packs>
-RLX_DEVICE void load_tile(Pack (&tile)[Packs], Address at, uint32_t first, uint32_t end)
-{
-    RLX_UNROLL
-    for (int u = 0; u < Packs; u++) {
-        const uint32_t offset = first + u * thread_count() * pack_bytes;
-        tile[u] = offset < end ? load_pack(at + offset) : Pack{0, 0};
-    }
-}
-
 template <class F>
 RLX_DEVICE void move_wide(const Move &m, unsigned op, typename F::Acc share, uint32_t end)
 {
     /* As many as the registers hold. */
-    constexpr int packs = per_pack<F> * sizeof(typename F::Acc) > pack_bytes || per_pack < F >> 4
-                              ? (per_pack < F >> 8 ? 1 : 2)
-                              : 4;
+    constexpr size_t acc_bytes = per_pack<F> * sizeof(typename F::Acc);
+    constexpr int packs = 8 < per_pack<F> ? 1 : 4 < per_pack<F> || acc_bytes > pack_bytes ? 2 : 4;
     const uint32_t stride = thread_count() * pack_bytes;
-    const unsigned nsrc = m.step.nsrc, nends = nsrc + m.step.ndst;
+    const unsigned nsrc = m.step.nsrc;
 
     RLX_NO_UNROLL
     for (uint32_t first = thread_index() * pack_bytes; first < end; first += packs * stride) {
@@ -127,62 +91,7 @@ RLX_DEVICE void move_wide(const Move &m, unsigned op, typename F::Acc share, uin
         RLX_UNROLL
         for (int u = 0; u < packs; u++)
             tile[u] = pack_of<F>(fold.acc + u * per_pack<F>);
-        RLX_NO_UNROLL
-        for (unsigned d = nsrc; d < nends; d++) {
-            const Address at = m.ends[d].at;
-            RLX_UNROLL
-            for (int u = 0; u < packs; u++)
-                if (at && first + u * stride < end)
-                    store_pack(at + first + u * stride, tile[u]);
-        }
-    }
-}
-
-/* A source's pack in two stages, so that the next one's loads can overlap the wait for this one. */
-struct Fetch {
-    Pack first, second;
-
-    RLX_DEVICE void begin(const MoveEnd &e, uint32_t offset, unsigned bytes)
-    {
-        if (e.packets) {
-            first = load_relaxed_pair(e.at + 2 * offset);
-            second = load_relaxed_pair(e.at + 2 * offset + pack_bytes);
-        } else {
-            first = second = load_any(e.at + offset, bytes);
-        }
-    }
-
-    /* Leaves the data in `first`. The sender is inside its step, so only its death makes this long.
-     */
-    RLX_DEVICE bool finish(const MoveEnd &e, uint32_t offset, const rlx_gpu_rank &me)
-    {
-        if (!e.packets)
-            return true;
-        const Address at = e.at + 2 * offset;
-        for (unsigned polls = 1;
-             !have_flag(first, payload_flag) || !have_flag(second, payload_flag); polls++) {
-            if (polls % polls_per_check == 0 && load_relaxed(me.stop))
-                return false;
-            relax();
-            first = load_relaxed_pair(at);
-            second = load_relaxed_pair(at + pack_bytes);
-        }
-        first = {from_packets(first), from_packets(second)};
-        store_relaxed_pair(at, {0, 0});
-        store_relaxed_pair(at + pack_bytes, {0, 0});
-        return true;
-    }
-};
-
-RLX_DEVICE void store_to_all(const Move &m, uint32_t offset, unsigned bytes, Pack p)
-{
-    RLX_NO_UNROLL
-    for (unsigned d = m.step.nsrc; d < m.step.nsrc + m.step.ndst; d++) {
-        const MoveEnd &e = m.ends[d];
-        if (e.packets)
-            store_packets(e.at + 2 * offset, p);
-        else if (e.at)
-            store_any(e.at + offset, bytes, p);
+        store_tile(m, tile, first, end);
     }
 }
 
@@ -201,14 +110,14 @@ RLX_DEVICE bool move_general(const Move &m, unsigned op, typename F::Acc share, 
         const unsigned bytes = rlx_min(pack_bytes, m.bytes - offset);
         const uint32_t wide_offset = offset / sizeof(typename F::Bits) * sizeof(Acc);
         Fold<F, 1> fold;
-        Fetch current = {}, ahead = {};
+        Fetch current, ahead;
 
         /* Turn s starts loading source s and reduces the one before it. */
         RLX_NO_UNROLL
         for (unsigned s = wide_src; s <= nsrc; s++, current = ahead) {
             Acc values[count];
             if (s < nsrc)
-                ahead.begin(m.ends[s], offset, bytes);
+                ahead.begin<false>(m.ends[s], offset, bytes);
             if (s == 0)
                 continue;
             if (s == wide_src) {
@@ -243,19 +152,39 @@ RLX_DEVICE bool move_general(const Move &m, unsigned op, typename F::Acc share, 
     return true;
 }
 
+/* A copy is the sum of one source of these. */
+using Bytes = Integer<uint64_t>;
+
+/* What all of a slice's ends allow. */
+enum class Fit { narrow, packets, bulk };
+
 template <class F>
-RLX_DEVICE bool move_as(const Move &m, unsigned op, bool aligned, const rlx_gpu_rank &me)
+RLX_DEVICE bool move_as(const Move &m, unsigned op, Fit fit, const rlx_gpu_rank &me)
 {
     using Acc = typename F::Acc;
     Acc share = 0;
     if constexpr (is_float<F>)
         share = op == RLX_OP_AVG ? Acc(1) / Acc(me.nranks) : 0;
-    else
-        aligned &= !(op == RLX_OP_AVG && m.step.flags & RLX_STEP_FINAL); /* division is long code */
+    else if (op == RLX_OP_AVG && m.step.flags & RLX_STEP_FINAL)
+        fit = Fit::narrow; /* division is long code */
 
-    const uint32_t wide_bytes = aligned ? m.bytes / pack_bytes * pack_bytes : 0;
-    move_wide<F>(m, op, share, wide_bytes);
-    return move_general<F>(m, op, share, wide_bytes, me);
+    const uint32_t whole = m.bytes / pack_bytes * pack_bytes;
+    uint32_t done = 0;
+    if constexpr (is_hot<F>) {
+        done = op == RLX_OP_SUM && fit != Fit::narrow ? whole : 0;
+        if (fit == Fit::bulk)
+            sum_bulk<F>(m, done);
+        else if (!sum_packets<F>(m, done, me))
+            return false;
+    } else if constexpr (std::is_same_v<F, Bytes>) {
+        done = m.step.nsrc == 1 && op == RLX_OP_SUM && fit == Fit::bulk ? whole : 0;
+        copy_bulk(m, done);
+    }
+    if (fit == Fit::bulk && !done) {
+        move_wide<F>(m, op, share, whole);
+        done = whole;
+    }
+    return move_general<F>(m, op, share, done, me);
 }
 
 RLX_DEVICE bool move(const Move &m, const rlx_gpu_rank &me)
@@ -272,39 +201,38 @@ RLX_DEVICE bool move(const Move &m, const rlx_gpu_rank &me)
     if (!writes)
         return true;
 
-    /* A copy is the sum of one source of integers. */
     const bool copies = m.step.nsrc == 1 &&
                         !(m.step.flags & RLX_STEP_REDUCES && rlx_word_op(m.call) == RLX_OP_PREMUL);
     const unsigned op = copies ? unsigned{RLX_OP_SUM} : rlx_word_op(m.call);
-    const bool aligned =
-        !low_bits && !packets && !(m.step.flags & (RLX_STEP_WIDE_SRC | RLX_STEP_WIDE_DST));
+    const bool narrow = low_bits || m.step.flags & (RLX_STEP_WIDE_SRC | RLX_STEP_WIDE_DST);
+    const Fit fit = narrow ? Fit::narrow : packets ? Fit::packets : Fit::bulk;
 
     switch (copies ? unsigned{rlxUint64} : rlx_word_type(m.call)) {
     case rlxInt8:
-        return move_as<Integer<int8_t>>(m, op, aligned, me);
+        return move_as<Integer<int8_t>>(m, op, fit, me);
     case rlxUint8:
-        return move_as<Integer<uint8_t>>(m, op, aligned, me);
+        return move_as<Integer<uint8_t>>(m, op, fit, me);
     case rlxInt32:
-        return move_as<Integer<int32_t>>(m, op, aligned, me);
+        return move_as<Integer<int32_t>>(m, op, fit, me);
     case rlxUint32:
-        return move_as<Integer<uint32_t>>(m, op, aligned, me);
+        return move_as<Integer<uint32_t>>(m, op, fit, me);
     case rlxInt64:
-        return move_as<Integer<int64_t>>(m, op, aligned, me);
+        return move_as<Integer<int64_t>>(m, op, fit, me);
     case rlxUint64:
-        return move_as<Integer<uint64_t>>(m, op, aligned, me);
+        return move_as<Integer<uint64_t>>(m, op, fit, me);
     case rlxFloat16:
-        return move_as<Float16>(m, op, aligned, me);
+        return move_as<Float16>(m, op, fit, me);
     case rlxBfloat16:
-        return move_as<Bfloat16>(m, op, aligned, me);
+        return move_as<Bfloat16>(m, op, fit, me);
     case rlxFloat32:
-        return me.reproducible ? move_as<Float32<double>>(m, op, aligned, me)
-                               : move_as<Float32<float>>(m, op, aligned, me);
+        return me.reproducible ? move_as<Float32<double>>(m, op, fit, me)
+                               : move_as<Float32<float>>(m, op, fit, me);
     case rlxFloat64:
-        return move_as<Float64>(m, op, aligned, me);
+        return move_as<Float64>(m, op, fit, me);
     case rlxFloat8e4m3:
-        return move_as<Float8<3>>(m, op, aligned, me);
+        return move_as<Float8<3>>(m, op, fit, me);
     default:
-        return move_as<Float8<2>>(m, op, aligned, me);
+        return move_as<Float8<2>>(m, op, fit, me);
     }
 }
 

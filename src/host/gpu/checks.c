@@ -41,6 +41,9 @@ rlxResult_t rlx_gpu_check_buffer(rlxComm_t comm, const char *function, const cha
                                  uint64_t *at, uint64_t bytes, bool *ordinary)
 {
     pointer_facts facts;
+    *ordinary = rlx_heap_region(&comm->memory.heaps[rlxMemDevice], *at, bytes) != RLX_REGION_NONE;
+    if (*ordinary)
+        return rlxSuccess;
     RLX_TRY(rlx_driver_enter(comm->binding.context));
     RLX_TRY(rlx_driver_leave(ask(*at, UINT_MAX, &facts)));
 

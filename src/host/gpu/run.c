@@ -159,15 +159,21 @@ static rlxResult_t launch_all(bundle *bundles, size_t count)
     return rlxSuccess;
 }
 
+static rlxResult_t encode_bundle(const bundle *b, rlx_task *tasks, size_t count)
+{
+    for (size_t i = 0; i < b->nmembers; i++) {
+        if (b->capture.graph)
+            rlx_watch_note_capture(b->members[i].comm->watch);
+        RLX_TRY(encode(b->members[i].comm, tasks, count));
+    }
+    return rlxSuccess;
+}
+
 static rlxResult_t run_bundles(bundle *bundles, size_t nbundles, rlx_task *tasks, size_t count)
 {
     for (bundle *b = bundles; b < bundles + nbundles; b++) {
         RLX_TRY(find_capture(b));
-        for (size_t i = 0; i < b->nmembers; i++) {
-            if (b->capture.graph)
-                rlx_watch_note_capture(b->members[i].comm->watch);
-            RLX_TRY(encode(b->members[i].comm, tasks, count));
-        }
+        RLX_TRY(encode_bundle(b, tasks, count));
     }
     return launch_all(bundles, nbundles);
 }
@@ -276,13 +282,49 @@ static rlxResult_t run_many(survey *s, rlx_task *tasks, size_t count)
     return result;
 }
 
+/* Lists the ranks of tasks that plainly are one bundle: they have one stream, and ranks of one
+ * communicator in rising order. For any others it returns 0. */
+static size_t list_plain_bundle(const rlx_task *tasks, size_t count, member *members)
+{
+    size_t listed = 1;
+    members[0] = (member){tasks->comm, 0, tasks->stream};
+    for (const rlx_task *task = tasks + 1; task < tasks + count; task++) {
+        rlxComm_t comm = task->comm, last = members[listed - 1].comm;
+        if (task->stream != tasks->stream)
+            return 0;
+        if (comm == last)
+            continue;
+        if (listed == RLX_MAX_JOBS || comm->binding.context != last->binding.context ||
+            identity(comm) != identity(last) || comm->roster.rank < last->roster.rank)
+            return 0;
+        members[listed++] = (member){comm, 0, task->stream};
+    }
+    return tasks->stream == RLX_STREAM_HOST ? 0 : listed;
+}
+
+/* The context is current. */
+static rlxResult_t run_plain_bundle(const member *members, size_t nmembers, rlx_task *tasks,
+                                    size_t count)
+{
+    bundle b; /* not cleared, as its error is large and is not used */
+    b.members = members;
+    b.nmembers = nmembers;
+    b.streams = &tasks->stream;
+    b.nstreams = 1;
+    RLX_TRY(rlx_launch_find_capture(b.streams, 1, &b.capture));
+    RLX_TRY(encode_bundle(&b, tasks, count));
+    return launch_in_turns(&b);
+}
+
 rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count)
 {
+    member members[RLX_MAX_JOBS];
+    const size_t nmembers = list_plain_bundle(tasks, count, members);
     rlxResult_t result;
-    if (count == 1) {
-        const member only = {tasks->comm, 0, tasks->stream};
-        bundle b = {tasks->comm->binding.context, &only, 1, &tasks->stream, .nstreams = 1};
-        result = run_bundles(&b, 1, tasks, 1);
+    if (nmembers) {
+        result = rlx_driver_enter(tasks->comm->binding.context);
+        if (result == rlxSuccess)
+            result = rlx_driver_leave(run_plain_bundle(members, nmembers, tasks, count));
     } else {
         survey s = {0};
         result = run_many(&s, tasks, count);

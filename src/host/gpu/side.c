@@ -64,13 +64,6 @@ static rlxResult_t open_arenas(rlxComm_t comm, bool *all_mappable)
     return rlx_gpu_peers_reconcile(&side->peers, b, all_mappable);
 }
 
-static rlxResult_t open_node_links(rlxComm_t comm, bool *all_mappable)
-{
-    RLX_TRY(open_arenas(comm, all_mappable));
-    return *all_mappable ? rlxSuccess
-                         : rlx_gpu_links_add_pinned(&comm->gpu->links, comm->node.bootstrap);
-}
-
 static void fail_communicator(void *comm, rlxResult_t result)
 {
     rlx_health_fail(&((rlxComm_t)comm)->health, result);
@@ -140,6 +133,17 @@ static rlxResult_t agree_on_least(rlxComm_t comm, const char *stage, rlxResult_t
     return rlxSuccess;
 }
 
+/* All nodes take the smaller slots, which fit what has been allocated for the larger. */
+static rlxResult_t add_pinned_links(rlxComm_t comm, bool all_mappable_here)
+{
+    rlx_gpu_links *links = &comm->gpu->links;
+    links->geometry =
+        rlx_geometry_device_pinned(&comm->roster.layout, &comm->settings, links->geometry.channels);
+    const rlxResult_t result =
+        all_mappable_here ? rlxSuccess : rlx_gpu_links_add_pinned(links, comm->node.bootstrap);
+    return rlx_bootstrap_agree(&comm->bootstrap, "linking a node's GPUs", result);
+}
+
 static rlxResult_t open_side(rlxComm_t comm)
 {
     rlx_gpu_side *side = comm->gpu;
@@ -160,9 +164,11 @@ static rlxResult_t open_side(rlxComm_t comm)
     RLX_TRY(rlx_bootstrap_agree(b, "allocating channels", prepare_runner(comm)));
 
     bool all_mappable = false;
-    result = open_node_links(comm, &all_mappable);
+    result = open_arenas(comm, &all_mappable);
     int mappable_everywhere = all_mappable;
     RLX_TRY(agree_on_least(comm, "linking a node's GPUs", result, &mappable_everywhere));
+    if (!mappable_everywhere)
+        RLX_TRY(add_pinned_links(comm, all_mappable));
     if (comm->roster.layout.nodes > 1)
         RLX_TRY(open_gateway(comm));
 

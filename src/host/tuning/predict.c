@@ -56,7 +56,8 @@ static rlxResult_t open_scenario(scenario *s, const char *function, const rlxJob
     if (job->kind == rlxMemDevice) {
         topology->fabric = s->settings.p2p_disable ? RLX_FABRIC_GPU_PINNED : RLX_FABRIC_GPU_PEER;
         topology->geometry =
-            rlx_geometry_device(&topology->layout, &s->settings, s->settings.max_ctas);
+            (s->settings.p2p_disable ? rlx_geometry_device_pinned : rlx_geometry_device)(
+                &topology->layout, &s->settings, s->settings.max_ctas);
     }
     if (*s->settings.tune_file) {
         RLX_TRY(rlx_tuning_read(s->settings.tune_file, &s->tuning));

@@ -4,6 +4,8 @@
 #include "stream.h"
 
 #include <cstring>
+#include <fstream>
+#include <set>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -43,6 +45,18 @@ bool is_mapped_by_host(uint64_t begin, size_t bytes)
     const uint64_t slack = begin % getpagesize();
     return !is_device_address(begin) &&
            msync(reinterpret_cast<void *>(begin - slack), bytes + slack, MS_ASYNC) == 0;
+}
+
+/* The inode of what is mapped there, or 0. */
+uint64_t file_at(uint64_t at)
+{
+    std::ifstream maps("/proc/self/maps");
+    uint64_t begin, end, inode;
+    for (std::string line; std::getline(maps, line);)
+        if (sscanf(line.c_str(), "%lx-%lx %*s %*s %*s %lu", &begin, &end, &inode) == 3 &&
+            begin <= at && at < end)
+            return inode;
+    return 0;
 }
 
 template <class T> void put(void *to, T value) { memcpy(to, &value, sizeof value); }
@@ -239,4 +253,19 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr dptr)
         if (--region.opens == 0)
             release(region);
     });
+}
+
+unsigned long long simgpuPinnedBytes(void)
+{
+    unsigned long long bytes = 0;
+    std::set<uint64_t> files;
+    call([&] {
+        for (const Device &device : state().devices)
+            for (const Region *region : regions_of(device))
+                if (region->kind == Kind::pinned || region->kind == Kind::registered) {
+                    const uint64_t file = file_at(region->begin);
+                    bytes += !file || files.insert(file).second ? region->bytes : 0;
+                }
+    });
+    return bytes;
 }

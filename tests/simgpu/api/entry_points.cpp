@@ -104,6 +104,7 @@ const Entry entries[] = {
     ENTRY(cuStreamDestroy, 4000),
     ENTRY(cuStreamEndCapture, 10000),
     ENTRY(cuStreamGetCtx, 9020),
+    ENTRY(cuStreamGetId, 12000),
     ENTRY(cuStreamIsCapturing, 10000),
     ENTRY(cuStreamQuery, 2000),
     ENTRY(cuStreamSynchronize, 2000),

@@ -23,12 +23,23 @@ unsigned max_threads(const Kernel &kernel)
     return std::min(kernel.max_threads, settings().threads);
 }
 
-std::shared_ptr<const Launch> freeze(const Kernel &kernel, Device &device, unsigned blocks,
-                                     unsigned threads, const void *arguments)
+/* `extra` may give just the start of the arguments. */
+std::vector<char> freeze(const Kernel &kernel, void **parameters, void **extra)
 {
-    const auto *bytes = static_cast<const char *>(arguments);
-    return std::make_shared<Launch>(
-        Launch{&kernel, &device, blocks, threads, {bytes, bytes + kernel.argument_bytes}});
+    const void *from = parameters ? parameters[0] : nullptr;
+    size_t bytes = kernel.argument_bytes;
+    require(!parameters || !extra);
+    for (; extra && extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
+        if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER)
+            from = extra[1];
+        else
+            bytes = *static_cast<const size_t *>(extra[1]);
+    }
+    require(from && bytes <= kernel.argument_bytes);
+    std::vector<char> arguments(kernel.argument_bytes, static_cast<char>(poison));
+    memcpy(arguments.data(), from, bytes);
+    tally(simgpuArgumentBytes, bytes);
+    return arguments;
 }
 
 } // namespace
@@ -112,15 +123,16 @@ CUresult cuLaunchKernel(CUfunction function_handle, unsigned gridDimX, unsigned 
         require(&function->module.device == &device && &stream->device == &device,
                 CUDA_ERROR_INVALID_HANDLE);
         require(gridDimY == 1 && gridDimZ == 1 && blockDimY == 1 && blockDimZ == 1 &&
-                    sharedMemBytes == 0 && !extra,
+                    sharedMemBytes == 0,
                 CUDA_ERROR_NOT_SUPPORTED);
         require(gridDimX > 0 && blockDimX > 0 && blockDimX <= max_threads(function->kernel));
-        require(kernelParams && kernelParams[0]);
+        const auto launch =
+            std::make_shared<const Launch>(Launch{&function->kernel, &device, gridDimX, blockDimX,
+                                                  freeze(function->kernel, kernelParams, extra)});
 
         /* The driver may put off loading a kernel until its first launch. */
         if (!std::exchange(function->launched, true))
             wait_for_device(device, "a kernel's first launch");
-        const auto launch = freeze(function->kernel, device, gridDimX, blockDimX, kernelParams[0]);
         const OpPtr op = enqueue(*stream, {launch, nullptr, nullptr});
         if (settings().blocking_launches)
             wait_for(op, "cuLaunchKernel");

@@ -68,6 +68,16 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *pctx)
     return call([&] { output(pctx) = context_of(&find_stream(stream)->device); });
 }
 
+CUresult cuStreamGetId(CUstream hStream, unsigned long long *streamId)
+{
+    return call([&] {
+        const auto stream = find_stream(hStream);
+        if (stream->captured.capture)
+            invalidate(*stream->captured.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        output(streamId) = stream->id;
+    });
+}
+
 CUresult cuStreamQuery(CUstream stream)
 {
     return call([&] { return query(outstanding(stream)); });

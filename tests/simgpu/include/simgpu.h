@@ -14,6 +14,22 @@ unsigned long long simgpuLaunchCount(void);
 unsigned long long simgpuPeerBytesRead(void);
 unsigned long long simgpuPeerBytesWritten(void);
 
+typedef enum {
+    simgpuBytesLoaded, /* by load_pack(), from any memory */
+    simgpuBytesStored, /* by store_pack() */
+    simgpuBarriers,    /* each counts once for its block */
+    simgpuFailedVotes, /* those barriers that were a barrier_and() and gave false */
+    simgpuReleases,
+    simgpuDriverCalls,
+    simgpuArgumentBytes, /* given to cuLaunchKernel */
+    simgpuCounters
+} simgpuCounter;
+
+unsigned long long simgpuCount(simgpuCounter counter);
+
+/* Host memory that is pinned now, by all contexts. A file that several have pinned counts once. */
+unsigned long long simgpuPinnedBytes(void);
+
 #ifdef __cplusplus
 }
 #endif

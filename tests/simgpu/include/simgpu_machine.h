@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <simgpu.h>
 
 namespace simgpu {
 
@@ -40,6 +41,10 @@ void relax(Site site);
 /* Lets other blocks run first, once in `odds` calls; `odds` is a power of two. */
 void maybe_pause(unsigned odds);
 bool coin();
+
+/* Only the engine's thread adds to a kernel's counters, and the others change under the driver's
+ * lock. */
+void tally(simgpuCounter counter, size_t amount);
 
 uint64_t now_ns();
 void *shared_memory(size_t bytes);

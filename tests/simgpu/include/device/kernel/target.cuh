@@ -37,7 +37,10 @@ inline void barrier(SIMGPU_CALLER) { simgpu::barrier(false, {file, line}); }
 
 inline bool barrier_and(bool vote, SIMGPU_CALLER)
 {
-    return simgpu::barrier(!vote, {file, line}) == 0;
+    const bool all = simgpu::barrier(!vote, {file, line}) == 0;
+    if (!all && thread_index() == 0)
+        simgpu::tally(simgpuFailedVotes, 1);
+    return all;
 }
 
 inline bool barrier_or(bool vote, SIMGPU_CALLER)
@@ -73,6 +76,7 @@ constexpr unsigned tear_odds = 32, flag_odds = 4;
 inline Pack load_pack(Address at)
 {
     const uint64_t *pair = simulated::words(at, 2, simgpu::Access::load);
+    simgpu::tally(simgpuBytesLoaded, sizeof(Pack));
     return {pair[0], pair[1]};
 }
 
@@ -81,6 +85,7 @@ inline void store_pack(Address at, Pack p)
     uint64_t *pair = simulated::words(at, 2, simgpu::Access::store);
     pair[0] = p.lo;
     pair[1] = p.hi;
+    simgpu::tally(simgpuBytesStored, sizeof(Pack));
 }
 
 inline uint64_t load_relaxed(Address at)
@@ -101,6 +106,7 @@ inline void store_relaxed(Address at, uint64_t word)
 inline void store_release(Address at, uint64_t word)
 {
     __atomic_store_n(simulated::words(at, 1, simgpu::Access::store), word, __ATOMIC_RELEASE);
+    simgpu::tally(simgpuReleases, 1);
     simgpu::maybe_pause(simulated::flag_odds);
 }
 

@@ -1,0 +1,205 @@
+/* What an all-reduce costs, by the simulated GPU's counters. docs/gpu-testing.md has the table. */
+#include "support/call.h"
+
+#include <array>
+#include <simgpu.h>
+
+namespace rlxtest {
+namespace {
+
+using Counts = std::array<double, simgpuCounters>;
+
+Counts counts_of(World &world, const std::function<void()> &body)
+{
+    Counts counts, before;
+    for (int i = 0; i < simgpuCounters; i++)
+        before[i] = static_cast<double>(simgpuCount(static_cast<simgpuCounter>(i)));
+    body();
+    const auto driver_calls = simgpuCount(simgpuDriverCalls);
+    world.sync();
+    for (int i = 0; i < simgpuCounters; i++)
+        counts[i] = static_cast<double>(simgpuCount(static_cast<simgpuCounter>(i))) - before[i];
+    counts[simgpuDriverCalls] = static_cast<double>(driver_calls) - before[simgpuDriverCalls];
+    return counts;
+}
+
+/* For each rank, of a call whose result is checked. */
+Counts all_reduce_counts(World &world, size_t bytes, bool in_place = false)
+{
+    const Call call(world, {Kind::allreduce, bytes / sizeof(float), rlxFloat, rlxSum, 0, in_place});
+    Counts counts = counts_of(world, [&] { world.grouped([&](Rank &r) { call.post(r); }); });
+    call.verify();
+    world.forget();
+    for (double &count : counts)
+        count /= world.shape.nranks;
+    return counts;
+}
+
+enum class Buffers { copied, lent, symmetric };
+
+/* With one block for each rank, and chunks that fit a slot, a step is one turn. */
+Shape one_block_each(int nranks, const char *algorithm, Buffers buffers)
+{
+    Shape shape(nranks, Side::device);
+    shape.fused = shape.default_links = true;
+    shape.symmetric = buffers == Buffers::symmetric;
+    shape.memory = 1 << 20;
+    shape.config.algo = algorithm;
+    shape.config.maxCTAs = 1;
+    shape.config.deviceBuffBytes = nranks << 20;
+    shape.config.zeroCopy = buffers != Buffers::copied;
+    return shape;
+}
+
+/* A barrier after loading the program, one after starting the lanes, and two in each turn. A look
+ * that fails costs one more, and so does every 256th of those. Up to a quarter of the programs may
+ * not fit the kernel's arguments, and those end with a barrier and a release. */
+constexpr double unfitting = 0.25;
+void expect_turns(const Counts &counts, double turns)
+{
+    const double barriers = counts[simgpuBarriers] - counts[simgpuFailedVotes];
+    EXPECT_GE(barriers, 2 + 2 * turns);
+    EXPECT_LE(barriers, 2 + 2 * turns + counts[simgpuFailedVotes] / 256 + unfitting);
+}
+
+/* For each rank. */
+struct Cost {
+    double loaded, stored; /* as multiples of the message */
+    double turns, slots;
+};
+
+Cost least_cost(const std::string &algorithm, Buffers buffers, double n)
+{
+    const double others = (n - 1) / n, steps = 2 * n - 1, slots = 2 * (n - 1);
+    const bool lends = buffers != Buffers::copied, delivers = buffers == Buffers::symmetric;
+    /* Each step that lends takes a second turn, to wait for the loan. */
+    if (algorithm == "oneshot")
+        return lends ? Cost{n, 1, 3, n - 1} : Cost{n + 1, n, 2, n - 1};
+    if (algorithm == "direct" || n == 2)
+        return lends ? Cost{delivers ? 1 : 1 + others, 1, steps + n, slots}
+                     : Cost{1 + 2 * others, 1 + 2 * others, steps, slots};
+    /* A ring's partial sums lie in no buffer, and so cannot be lent. */
+    return lends ? Cost{1 + 2 * others - 1 / n, 1 + (n - 2) / n, steps + n, slots}
+                 : Cost{1 + 2 * others, 1 + 2 * others, steps, slots};
+}
+
+TEST(Counted, AnAllReduceDoesNoMoreThanItsAlgorithmMust)
+{
+    constexpr size_t bytes = 64 << 10;
+    for (const int n : {2, 4, 8}) {
+        for (const char *algorithm : {"oneshot", "direct", "ring"}) {
+            for (const Buffers buffers : {Buffers::copied, Buffers::lent, Buffers::symmetric}) {
+                SCOPED_TRACE(testing::Message() << n << " ranks, " << algorithm << ", buffers "
+                                                << static_cast<int>(buffers));
+                World world(one_block_each(n, algorithm, buffers));
+                const Counts counts = all_reduce_counts(world, bytes);
+                const Cost least = least_cost(algorithm, buffers, n);
+                EXPECT_EQ(counts[simgpuBytesLoaded] / bytes, least.loaded);
+                EXPECT_EQ(counts[simgpuBytesStored] / bytes, least.stored);
+                /* A slot is published and returned, and the call is shown to the host. */
+                EXPECT_NEAR(counts[simgpuReleases], 2 * least.slots + 1, unfitting);
+                expect_turns(counts, least.turns);
+            }
+        }
+    }
+}
+
+TEST(Counted, LargeSymmetricBuffersAreReadOnceAndWrittenOnce)
+{
+    constexpr size_t bytes = 256 << 10;
+    for (const int n : {2, 4, 8}) {
+        rlxPlan_t plan = {sizeof plan, nullptr, 0, {}};
+        ok(rlxGetPlan(1, n, rlxCollAllReduce, 256 << 20, rlxMemDevice, &plan));
+        Shape shape(n, Side::device);
+        shape.fused = shape.symmetric = true;
+        shape.memory = 1 << 20;
+        shape.config.algo = plan.algorithm;
+        World world(shape);
+        for (const bool in_place : {false, true}) {
+            const Counts counts = all_reduce_counts(world, bytes, in_place);
+            EXPECT_EQ(counts[simgpuBytesLoaded], bytes) << n << " ranks, " << plan.algorithm;
+            EXPECT_EQ(counts[simgpuBytesStored], bytes) << n << " ranks, " << plan.algorithm;
+        }
+    }
+}
+
+TEST(Counted, ASmallAllReduceIsTwoTurnsAndTravelsInTheArguments)
+{
+    for (const int n : {2, 4, 8}) {
+        World world(one_block_each(n, "oneshot", Buffers::symmetric));
+        const Counts counts = all_reduce_counts(world, 1024);
+        expect_turns(counts, 2);
+        /* Packets are published without a fence. A program in pinned memory would need one. */
+        EXPECT_EQ(counts[simgpuReleases], (n - 1) + 1);
+        EXPECT_LT(counts[simgpuArgumentBytes], 512);
+    }
+}
+
+TEST(Counted, DriverCallsToEnqueue)
+{
+    for (const int n : {1, 2, 4, 8}) {
+        for (const Buffers buffers : {Buffers::lent, Buffers::symmetric}) {
+            World world(one_block_each(n, "oneshot", buffers));
+            const auto enqueue = [&] {
+                world.grouped([](Rank &r) {
+                    ok(rlxAllReduce(r.memory, r.memory + 1024, 256, rlxFloat, rlxSum, r.comm,
+                                    r.stream));
+                });
+            };
+            use(world.ranks[0]);
+            enqueue();
+            /* For the launch: the context, the capture, the stream's number and the kernel. For
+             * each rank: the stream's context, an event, and two for each ordinary buffer. */
+            EXPECT_EQ(counts_of(world, enqueue)[simgpuDriverCalls],
+                      4 + n * (buffers == Buffers::symmetric ? 2 : 6));
+        }
+    }
+}
+
+size_t device_bytes_in_use(const Rank &rank)
+{
+    size_t available, total;
+    use(rank);
+    ok(cuMemGetInfo(&available, &total));
+    return total - available;
+}
+
+TEST(Counted, EightLocalRanksTakeUnder32MiBOfEachMemory)
+{
+    constexpr int n = 8;
+    for (const bool pinned_links : {false, true}) {
+        std::array<Rank, n> ranks;
+        std::array<size_t, n> before;
+        for (int i = 0; i < n; i++) {
+            ranks[i].device = i;
+            before[i] = device_bytes_in_use(ranks[i]);
+        }
+        const auto pinned_before = simgpuPinnedBytes();
+        rlxUniqueId id;
+        ok(rlxGetUniqueId(&id));
+        ok(rlxGroupStart());
+        for (int i = 0; i < n; i++) {
+            rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+            config.device = i;
+            config.p2pDisable = pinned_links;
+            ok(rlxCommInitRankConfig(&ranks[i].comm, n, id, i, &config));
+        }
+        ok(rlxGroupEnd());
+
+        const double pinned = static_cast<double>(simgpuPinnedBytes() - pinned_before) / n;
+        EXPECT_LT(pinned / (1 << 20), 32);
+        EXPECT_GT(pinned, 0);
+        for (int i = 0; i < n; i++) {
+            const auto used = static_cast<double>(device_bytes_in_use(ranks[i]) - before[i]);
+            EXPECT_LT(used / (1 << 20), 32);
+            if (i == 0)
+                printf("%s links: %.1f MiB on the device and %.1f MiB pinned, for each rank\n",
+                       pinned_links ? "pinned" : "peer", used / (1 << 20), pinned / (1 << 20));
+        }
+        for (const Rank &rank : ranks)
+            ok(rlxCommDestroy(rank.comm));
+    }
+}
+
+} // namespace
+} // namespace rlxtest
