@@ -412,6 +412,11 @@ typedef struct rlxWork *rlxWork_t;
  * usual and are no part of the work. On failure `*work` is NULL. */
 RLX_API rlxResult_t rlxGroupEndAsync(rlxWork_t *work);
 
+/** rlxGroupEndAsync() and rlxWorkWait() in one, for callers that must look up now and then, as an
+ * interpreter does for signals. Work that ends in time never wakes the background thread.
+ * @return rlxInProgress, with a handle in `*work`; or else the result, and `*work` is NULL. */
+RLX_API rlxResult_t rlxGroupEndWait(rlxWork_t *work, double seconds);
+
 /** @return rlxInProgress, or else the work's result. */
 RLX_API rlxResult_t rlxWorkTest(rlxWork_t work);
 

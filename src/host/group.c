@@ -4,6 +4,7 @@
 #include "host/observe/trace.h"
 #include "host/rma/station.h"
 
+#include <math.h>
 #include <string.h>
 
 #define MAX_CALLS 1000000
@@ -223,7 +224,7 @@ static rlxResult_t finish_one_sided(const group *g, rlxResult_t refusal)
 }
 
 /* Inits come first: they make driver calls that may wait for a kernel that is waiting. */
-static rlxResult_t start(group *g, rlxWork_t *work)
+static rlxResult_t start(group *g, rlxWork_t *work, double patience)
 {
     rlxResult_t result = rlx_error_raise(&g->refusal);
     if (result == rlxSuccess)
@@ -235,13 +236,13 @@ static rlxResult_t start(group *g, rlxWork_t *work)
     if (result == rlxSuccess)
         result = queue_stream_tasks(g);
     if (result == rlxSuccess)
-        return rlx_work_start(g->tasks.at, g->tasks.count, work);
+        return rlx_work_start(g->tasks.at, g->tasks.count, work, patience);
     result = finish_one_sided(g, result);
     rlx_tasks_free(g->tasks.at, g->tasks.count);
     return result;
 }
 
-static rlxResult_t end(const char *function, rlxWork_t *work)
+static rlxResult_t end(const char *function, rlxWork_t *work, double patience)
 {
     group *g = open_group;
     RLX_TRY(rlx_check_not_in_callback(function));
@@ -257,7 +258,7 @@ static rlxResult_t end(const char *function, rlxWork_t *work)
         return rlxSuccess;
 
     open_group = NULL;
-    const rlxResult_t result = leave_all(g, start(g, work), work != NULL);
+    const rlxResult_t result = leave_all(g, start(g, work, patience), work != NULL);
     free(g->inits.at);
     free(g);
     return result;
@@ -276,11 +277,25 @@ rlxResult_t rlxGroupStart(void)
     return rlxSuccess;
 }
 
-rlxResult_t rlxGroupEnd(void) { return end(__func__, NULL); }
+rlxResult_t rlxGroupEnd(void) { return end(__func__, NULL, 0); }
 
 rlxResult_t rlxGroupEndAsync(rlxWork_t *work)
 {
     RLX_NEED(work);
     *work = NULL;
-    return end(__func__, work);
+    return end(__func__, work, 0);
+}
+
+rlxResult_t rlxGroupEndWait(rlxWork_t *work, double seconds)
+{
+    RLX_NEED(work);
+    *work = NULL;
+    RLX_TRY(rlx_work_check_seconds(__func__, seconds));
+    RLX_TRY(end(__func__, work, seconds < 0 ? INFINITY : seconds));
+    const rlxResult_t result = rlxWorkTest(*work);
+    if (result != rlxInProgress) {
+        rlxWorkFree(*work);
+        *work = NULL;
+    }
+    return result;
 }

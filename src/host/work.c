@@ -165,7 +165,7 @@ static rlxResult_t abandon(rlx_task *tasks, size_t count, rlxResult_t result)
     return result;
 }
 
-static rlxResult_t start_in_background(struct rlxWork *work)
+static rlxResult_t start_in_background(struct rlxWork *work, double patience)
 {
     const rlxResult_t result = list_engines(work, true);
     for (size_t i = 0; i < work->nengines; i++)
@@ -180,6 +180,8 @@ static rlxResult_t start_in_background(struct rlxWork *work)
         finish_handle(work);
     enter(work);
     post_tasks(work);
+    if (patience > 0 && work->ntasks)
+        poll_until(work, rlx_now() + patience);
     leave(work);
     return rlxSuccess;
 }
@@ -204,7 +206,7 @@ static bool are_few_on_one_engine(const rlx_task *tasks, size_t count)
     return count > 0 && count <= RLX_FEW_TASKS;
 }
 
-rlxResult_t rlx_work_start(rlx_task *tasks, size_t count, rlxWork_t *handle)
+rlxResult_t rlx_work_start(rlx_task *tasks, size_t count, rlxWork_t *handle, double patience)
 {
     if (!handle && !rlx_tracing() && are_few_on_one_engine(tasks, count)) {
         const rlxResult_t result = rlx_engine_run_few(&tasks->comm->engine, tasks, count);
@@ -224,7 +226,7 @@ rlxResult_t rlx_work_start(rlx_task *tasks, size_t count, rlxWork_t *handle)
     if (!handle)
         return run_here(work);
 
-    const rlxResult_t result = start_in_background(work);
+    const rlxResult_t result = start_in_background(work, patience);
     if (result == rlxSuccess)
         *handle = work;
     else
@@ -255,14 +257,20 @@ static rlxResult_t wait_for(struct rlxWork *work, double deadline)
     return outcome(work);
 }
 
+rlxResult_t rlx_work_check_seconds(const char *function, double seconds)
+{
+    if (seconds >= 0 || seconds == RLX_WAIT_FOREVER)
+        return rlxSuccess;
+    return RLX_REFUSE_AS(rlxErrorWork,
+                         "%s: seconds is %g, but takes 0 or more, or RLX_WAIT_FOREVER", function,
+                         seconds);
+}
+
 rlxResult_t rlxWorkWait(rlxWork_t work, double seconds)
 {
     RLX_NEED(work);
     RLX_TRY(rlx_check_not_in_callback(__func__));
-    if (!(seconds >= 0 || seconds == RLX_WAIT_FOREVER))
-        return RLX_REFUSE_AS(rlxErrorWork,
-                             "rlxWorkWait: seconds is %g, but takes 0 or more, or RLX_WAIT_FOREVER",
-                             seconds);
+    RLX_TRY(rlx_work_check_seconds(__func__, seconds));
     return wait_for(work, seconds < 0 ? INFINITY : rlx_now() + seconds);
 }
 

@@ -51,6 +51,27 @@ TEST_F(Work, AdvancesWhileTheCallerIsAway)
     finish(second);
 }
 
+TEST_F(Work, AGroupThatWaitsGivesAHandleOnlyIfItRunsOutOfTime)
+{
+    const Call call(world_, {Kind::allreduce, 300000});
+    rlxWork_t early, late;
+    ok(rlxGroupStart());
+    call.post(zero_);
+    EXPECT_EQ(rlxGroupEndWait(&early, -2), rlxInvalidArgument);
+    ASSERT_EQ(rlxGroupEndWait(&early, 0.01), rlxInProgress);
+    ok(rlxGroupStart());
+    call.post(one_);
+    ok(rlxGroupEndWait(&late, RLX_WAIT_FOREVER));
+    EXPECT_EQ(late, nullptr);
+    EXPECT_EQ(watch(early), rlxSuccess);
+    call.verify();
+    finish(early);
+
+    ok(rlxGroupStart());
+    ok(rlxGroupEndWait(&late, 1));
+    EXPECT_EQ(late, nullptr);
+}
+
 TEST_F(Work, CollectivesFinishInPostingOrderBlockingOnesIncluded)
 {
     struct Note {
