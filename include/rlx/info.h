@@ -48,6 +48,11 @@ RLX_API rlxResult_t rlxGetSettingCount(int *count);
  *                             second case `info` is filled in all the same. */
 RLX_API rlxResult_t rlxGetSettingInfo(int index, rlxSettingInfo_t *info);
 
+/** Replace the default of the setting `name`, such as "RLX_DEBUG", in this process from now on.
+ * `value` is written as in the environment, and NULL restores the library's own. The environment
+ * and rlxConfig_t still come first. Unlike setenv(), this is safe from any thread. */
+RLX_API rlxResult_t rlxSetSettingDefault(const char *name, const char *value);
+
 typedef enum {
     rlxCollAllReduce = 0,
     rlxCollReduce = 1,

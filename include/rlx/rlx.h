@@ -23,6 +23,7 @@
 
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -115,7 +116,7 @@ typedef struct rlxNet rlxNet_t; /**< See <rlx/net.h>. */
  * takes its value from the environment variable beside it, or else the default. */
 typedef struct {
     size_t size;
-    const char *algo;        /**< RLX_ALGO: an algorithm's name, or "auto". */
+    const char *algo;        /**< RLX_ALGO: "auto", an algorithm, or lists of them. */
     const char *net;         /**< RLX_NET: "ucx", "tcp" or "auto". */
     const rlxNet_t *network; /**< Used in place of those; it outlives the communicator. */
     double heartbeat;        /**< RLX_HEARTBEAT: seconds to report a silent rank as lost. */
@@ -131,6 +132,10 @@ typedef struct {
     int netBuffBytes;        /**< RLX_NET_BUFFSIZE: memory for data between nodes. */
     long long heapBytes;     /**< RLX_HEAP_SIZE: the most that a symmetric heap grows to. */
     const char *tuneFile;    /**< RLX_TUNE_FILE: a file from rlx-tune. */
+
+    /** Or NULL. Once another thread has stored 1 here, atomically, an init call that waits for
+     * ranks to join gives up with rlxAborted. To end a split or a shrink, abort its parent. */
+    const uint64_t *cancel;
 } rlxConfig_t;
 
 #define RLX_CONFIG_INITIALIZER                                                                     \
@@ -139,7 +144,7 @@ typedef struct {
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
             RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
-            RLX_CONFIG_UNDEF_INT, NULL                                                             \
+            RLX_CONFIG_UNDEF_INT, NULL, NULL                                                       \
     }
 
 /* Version and errors */
@@ -200,6 +205,12 @@ RLX_API rlxResult_t rlxGetLastErrorDetails(rlxComm_t comm, rlxErrorDetails_t *de
  * job's secret. This process must live until they have all returned from their init call. */
 RLX_API rlxResult_t rlxGetUniqueId(rlxUniqueId *id);
 
+/** Make an ID that need not be handed on: all that pass the same `address`, host:port or
+ * [IPv6 address]:port, can meet with it. Rank 0 listens there during its init call, and the others
+ * wait for that, so it serves for one communicator at a time. Its secret is RLX_SECRET, as with
+ * rlxCommInitEnv(). */
+RLX_API rlxResult_t rlxGetUniqueIdAt(rlxUniqueId *id, const char *address);
+
 /** Join a communicator, and wait until all `nranks` ranks have. Ranks may be processes or
  * threads; one thread can join several times inside a group.
  *
@@ -210,6 +221,11 @@ RLX_API rlxResult_t rlxCommInitRank(rlxComm_t *comm, int nranks, rlxUniqueId id,
 /** rlxCommInitRank() with settings. `config` may be NULL and need not outlive the call. */
 RLX_API rlxResult_t rlxCommInitRankConfig(rlxComm_t *comm, int nranks, rlxUniqueId id, int rank,
                                           const rlxConfig_t *config);
+
+/** rlxCommInitRankConfig() for programs that make up to `nranks` IDs, and pass all ranks the same
+ * ones in the same order. The ranks meet by the first, and the others are used up. */
+RLX_API rlxResult_t rlxCommInitRankScalable(rlxComm_t *comm, int nranks, int rank, int nids,
+                                            const rlxUniqueId *ids, const rlxConfig_t *config);
 
 /** Make all `nranks` ranks of a communicator in this process; rank i binds to `devices[i]`, which
  * may repeat or be RLX_DEVICE_NONE. With NULL, rank i binds to GPU i, or every rank to none if
@@ -250,8 +266,16 @@ RLX_API rlxResult_t rlxCommDestroy(rlxComm_t comm);
  * stays valid and answers rlxAborted; rlxCommDestroy() frees it. NULL is accepted. */
 RLX_API rlxResult_t rlxCommAbort(rlxComm_t comm);
 
+#define RLX_REVOKE_DEFAULT 0x00 /**< Wait until this rank's calls on `comm` have ended. */
+#define RLX_REVOKE_NOWAIT 0x01  /**< Leave that to a later call with RLX_REVOKE_DEFAULT. */
+
+/** Fail `comm` as rlxCommAbort() does, but keep its resources and this rank's place, so that it can
+ * still be shrunk, or split once all its ranks have revoked it. `comm` may have failed already.
+ * Safe from any thread. */
+RLX_API rlxResult_t rlxCommRevoke(rlxComm_t comm, int revokeFlags);
+
 #define RLX_SHRINK_DEFAULT 0x00 /**< First wait for this rank's queued calls on `comm`. */
-#define RLX_SHRINK_ABORT 0x01   /**< First fail `comm`, which ends them. */
+#define RLX_SHRINK_ABORT 0x01   /**< First revoke `comm`, which ends them. */
 
 /** Make a communicator of the ranks that are not in `excludeRanks`, in their old order. All of
  * those call this, with the same ranks in any order; the excluded do not. `comm` may have failed,
@@ -285,6 +309,10 @@ RLX_API rlxResult_t rlxCommCuDevice(rlxComm_t comm, int *device);
 /** This process's rank among those on its node, to pick a GPU by before any communicator exists.
  * It is what mpirun, torchrun or Slurm put in the environment, and 0 without a launcher. */
 RLX_API rlxResult_t rlxGetLocalRank(int *localRank);
+
+/** The CUDA ordinal that a communicator would bind to if this thread made it now, or
+ * RLX_DEVICE_NONE. It is what `config.device` needs for another thread to make it instead. */
+RLX_API rlxResult_t rlxGetCurrentDevice(int *device);
 
 /* Operators */
 
@@ -401,6 +429,21 @@ RLX_API rlxResult_t rlxGroupStart(void);
 /** Start the group's calls. Returns when those on host memory are done and those on streams are
  * queued. If a call in the group was refused, none is started, and this returns its error. */
 RLX_API rlxResult_t rlxGroupEnd(void);
+
+typedef struct {
+    size_t size;
+    float estimatedTime; /**< In microseconds. */
+} rlxSimInfo_t;
+
+#define RLX_SIM_INFO_INITIALIZER                                                                   \
+    {                                                                                              \
+        sizeof(rlxSimInfo_t), -1.0f                                                                \
+    }
+
+/** End a group as rlxGroupEnd() does, but start none of its calls. The outermost end gives the cost
+ * model's estimate for the collectives of the busiest communicator; sends and receives are not
+ * counted. `info` may be NULL, just to drop the calls. */
+RLX_API rlxResult_t rlxGroupSimulateEnd(rlxSimInfo_t *info);
 
 /* Work handles */
 

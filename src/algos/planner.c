@@ -2,6 +2,7 @@
 
 #include "algos/cut.h"
 #include "algos/tuning.h"
+#include "algos/wish.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -10,9 +11,7 @@
 
 rlxResult_t rlx_planner_check(const rlx_settings *settings)
 {
-    if (strcmp(settings->algo, "auto") == 0 || rlx_algorithm_find(settings->algo))
-        return rlxSuccess;
-    return rlxInvalidArgument;
+    return rlx_wish_check(settings->algo);
 }
 
 static bool applies(const rlx_variant *variant, const rlx_topology *topology,
@@ -48,25 +47,30 @@ int rlx_planner_choose(const rlx_topology *topology, const rlx_settings *setting
         *measured = rlx_tuned_choice(topology->tuned, call->collective, total);
     int best = -1, tuned = -1, forced = -1, count = 0;
     double times[RLX_MAX_CANDIDATES];
+    rlx_wish wishes[RLX_MAX_CANDIDATES] = {0};
 
     for (; (algorithm = rlx_algorithm_at(call->collective, count)); count++) {
         const rlx_variant *variant = &algorithm->variants[call->collective];
-        const bool asked_for = strcmp(algorithm->name, settings->algo) == 0;
+        const rlx_wish wish = wishes[count] =
+            rlx_wish_for(settings->algo, call->collective, algorithm->name);
         times[count] = -1;
         if (!applies(variant, topology, settings, call, total) ||
-            !(asked_for || algorithm == measured || competes(variant, problem)))
+            !(wish == RLX_WISH_NAMED || algorithm == measured || competes(variant, problem)))
             continue;
         times[count] = estimate(variant, topology, problem);
         if (best < 0 || times[count] < times[best])
             best = count;
-        if (asked_for)
+        if (wish != RLX_WISH_AVOIDED && (forced < 0 || times[count] < times[forced]))
             forced = count;
         if (algorithm == measured)
             tuned = count;
     }
-    const int chosen = forced >= 0 ? forced : tuned >= 0 ? tuned : best;
+    const int unforced = tuned >= 0 ? tuned : best < 0 ? 0 : best;
+    const int chosen = forced >= 0 && wishes[unforced] == RLX_WISH_AVOIDED ? forced : unforced;
     if (report) {
-        report->chosenBy = forced >= 0 ? "setting" : tuned >= 0 ? "file" : "model";
+        report->chosenBy = chosen != unforced || wishes[chosen] == RLX_WISH_NAMED ? "setting"
+                           : tuned >= 0                                           ? "file"
+                                                                                  : "model";
         report->algorithm = rlx_algorithm_at(call->collective, chosen)->name;
         report->ncandidates = count;
         memcpy(report->microseconds, times, count * sizeof *times);

@@ -8,6 +8,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <rlx/net.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,7 +50,9 @@ static const setting table[] = {
      .help = "What goes to stderr: info adds links and chosen plans, trace adds connections and "
              "kernel launches."},
     {"RLX_ALGO", "auto", AT(algo), FIELD(algo), .kind = WORD, .shared = true,
-     .help = "Force an algorithm, for the collectives that have it and wherever it applies."},
+     .help = "Force an algorithm, for the collectives that have it and wherever it applies. Also "
+             "takes a list to choose from (ring,tree) or to avoid (^ring), and lists for single "
+             "collectives (ring;allreduce:tree)."},
     {"RLX_TUNE_FILE", "", AT(tune_file), FIELD(tuneFile), .kind = TEXT, .shared = true,
      .help = "A file from rlx-tune, whose measurements choose the algorithms. Its name may differ "
              "between ranks, but not what it says."},
@@ -284,11 +287,51 @@ static rlxResult_t parse(const setting *s, rlx_settings *settings, const char *g
     return rlxSuccess;
 }
 
+/* What rlxSetSettingDefault has put in place of the table's defaults. A process that never calls
+ * it never takes the lock, so its forked children cannot find that held. */
+static struct {
+    atomic_bool used;
+    pthread_mutex_t lock;
+    char texts[RLX_COUNT_OF(table)][RLX_SETTING_TEXT];
+} defaults = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static rlxResult_t load_default(const setting *s, rlx_settings *settings)
+{
+    RLX_TRY(parse(s, settings, s->fallback, false));
+    if (!atomic_load(&defaults.used))
+        return rlxSuccess;
+    pthread_mutex_lock(&defaults.lock);
+    const rlxResult_t result = parse(s, settings, defaults.texts[s - table], false);
+    pthread_mutex_unlock(&defaults.lock);
+    return result;
+}
+
 static rlxResult_t load(const setting *s, rlx_settings *settings)
 {
     const char *given = getenv(s->name);
-    RLX_TRY(parse(s, settings, s->fallback, false));
+    RLX_TRY(load_default(s, settings));
     return parse(s, settings, given ? given : "", false);
+}
+
+rlxResult_t rlxSetSettingDefault(const char *name, const char *value)
+{
+    const setting *s = table, *end = table + RLX_COUNT_OF(table);
+    rlx_settings trial;
+    RLX_NEED(name);
+    while (s < end && strcmp(s->name, name) != 0)
+        s++;
+    if (s == end)
+        return RLX_REFUSE("%s: \"%.64s\" is not a setting; rlx-info lists them", __func__, name);
+    value = skip_spaces(value ? value : "");
+    RLX_TRY(parse(s, &trial, value, false));
+
+    atomic_store(&defaults.used, true);
+    pthread_mutex_lock(&defaults.lock);
+    snprintf(defaults.texts[s - table], RLX_SETTING_TEXT, "%s", value);
+    pthread_mutex_unlock(&defaults.lock);
+    if (s->kind == LEVEL && load(s, &trial) == rlxSuccess)
+        rlx_log_set_level((rlx_log_level)trial.debug);
+    return rlxSuccess;
 }
 
 static void warn_of_unknown_names(void)
@@ -371,6 +414,18 @@ rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *co
     return config->network ? adopt_network(settings, config->network) : rlxSuccess;
 }
 
+/* A text that is too long for its field ends in a hash of the whole. */
+static void abridge(const char *text, char *field, size_t room)
+{
+    const size_t length = strlen(text), kept = room - sizeof "#12345678";
+    if (length < room) {
+        memcpy(field, text, length + 1);
+        return;
+    }
+    memcpy(field, text, kept);
+    snprintf(field + kept, room - kept, "#%08x", (unsigned)rlx_mix_bytes(0, text, length));
+}
+
 void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *shared)
 {
     size_t i = 0;
@@ -382,7 +437,7 @@ void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *share
             snprintf(shared->values[i++], sizeof *shared->values, "%s",
                      *(const char *)member ? "a file" : "none");
         else if (s->shared && is_text(s))
-            snprintf(shared->values[i++], sizeof *shared->values, "%.23s", (const char *)member);
+            abridge(member, shared->values[i++], sizeof *shared->values);
         else if (s->shared)
             snprintf(shared->values[i++], sizeof *shared->values, "%.15g", load_number(s, member));
     }

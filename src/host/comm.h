@@ -35,6 +35,7 @@ struct rlxComm {
     atomic_uint gate;
     atomic_int references;  /* the handle, work handles, and an abort that is under way */
     atomic_int reaping;     /* after an abort */
+    atomic_bool revoked;    /* by this rank */
     _Atomic double timeout; /* starts as the setting */
     rlx_watch *watch;       /* NULL with one rank */
     rlx_binding binding;
@@ -119,6 +120,9 @@ rlxResult_t rlx_comm_check_may_wait(rlxComm_t comm, const char *function);
 
 /* Waits until this rank's queued calls are done, and returns the failure if there is one. */
 rlxResult_t rlx_comm_drain(rlxComm_t comm);
+
+/* Fails the communicator, if nothing else has, without this rank counting as lost. */
+void rlx_comm_revoke(rlxComm_t comm);
 
 /* Refuses, with the reason, if the communicator has no device side. */
 rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function);

@@ -1,4 +1,4 @@
-/* How a communicator ends: finalize, destroy and abort. */
+/* How a communicator ends: finalize, revoke, destroy and abort. */
 #include "base/clock.h"
 #include "base/thread.h"
 #include "host/comm.h"
@@ -36,6 +36,29 @@ rlxResult_t rlxCommFinalize(rlxComm_t comm)
     RLX_ENTER(comm);
     RLX_TRY(rlx_check_not_in_callback(__func__));
     return rlx_health_report(&comm->health, rlx_comm_drain(comm));
+}
+
+void rlx_comm_revoke(rlxComm_t comm)
+{
+    const int rank = comm->roster.rank;
+    atomic_store(&comm->revoked, true);
+    if (!rlx_health_is_stopped(&comm->health))
+        rlx_health_fail(&comm->health, RLX_BLAME(rlxAborted, rlxErrorRank, rank,
+                                                 "rank %d revoked the communicator", rank));
+    /* The caller knows that it has failed, and does not need rlxCommDestroy to say so. */
+    rlx_health_report(&comm->health, rlx_health_explain(&comm->health));
+}
+
+rlxResult_t rlxCommRevoke(rlxComm_t comm, int revokeFlags)
+{
+    RLX_ENTER(comm);
+    RLX_TRY(rlx_check_not_in_callback(__func__));
+    if (revokeFlags != RLX_REVOKE_DEFAULT && revokeFlags != RLX_REVOKE_NOWAIT)
+        return RLX_REFUSE("%s: unknown flags %d", __func__, revokeFlags);
+    rlx_comm_revoke(comm);
+    if (revokeFlags == RLX_REVOKE_DEFAULT)
+        rlx_comm_drain(comm);
+    return rlxSuccess;
 }
 
 /* The gate is shut. A caller that is still inside may yet start work. */

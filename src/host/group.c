@@ -299,3 +299,41 @@ rlxResult_t rlxGroupEndWait(rlxWork_t *work, double seconds)
     }
     return result;
 }
+
+static rlxResult_t estimate(const group *g, float *microseconds)
+{
+    *microseconds = 0;
+    for (size_t i = 0; i < g->comms.count; i++) {
+        double sum = 0;
+        for (const rlx_task *task = g->tasks.at; task < g->tasks.at + g->tasks.count; task++) {
+            const rlxCollective_t collective = rlx_calls[task->kind].collective;
+            rlxPlan_t plan = {.size = sizeof plan};
+            if (task->comm != g->comms.at[i] || rlx_is_p2p(task->kind))
+                continue;
+            RLX_TRY(rlxCommGetPlan(task->comm, collective, task->total,
+                                   on_host(task) ? rlxMemHost : rlxMemDevice, &plan));
+            for (int a = 0; a < plan.ncandidates; a++)
+                if (strcmp(rlxGetAlgorithmName(collective, a), plan.algorithm) == 0)
+                    sum += plan.microseconds[a];
+        }
+        if (sum > *microseconds)
+            *microseconds = (float)sum;
+    }
+    return rlxSuccess;
+}
+
+/* The calls are dropped in the way that a refused one drops them. */
+rlxResult_t rlxGroupSimulateEnd(rlxSimInfo_t *info)
+{
+    static const rlx_error dropped = {rlxInvalidUsage, {0}, "the group was only simulated"};
+    group *g = open_group;
+    if (info && info->size < sizeof *info)
+        return RLX_REFUSE("%s: start info from RLX_SIM_INFO_INITIALIZER", __func__);
+    if (info && g && g->depth == 1 && g->refusal.result == rlxSuccess)
+        rlx_group_note(estimate(g, &info->estimatedTime));
+    if (!g || g->depth > 1 || rlx_in_callback || g->refusal.result != rlxSuccess)
+        return end(__func__, NULL, 0);
+    g->refusal = dropped;
+    end(__func__, NULL, 0);
+    return rlxSuccess;
+}

@@ -22,9 +22,7 @@ void rlx_health_publish(const rlx_health *health, rlx_error *published)
     published->cause.fate = own->cause.fate;
     if (own->result == rlxAborted)
         snprintf(published->message, sizeof published->message, "rank %d on %s %s", roster->rank,
-                 host,
-                 own->cause.fate ? "aborted the communicator"
-                                 : "stopped the communicator, to shrink it");
+                 host, own->cause.fate ? "aborted the communicator" : "revoked the communicator");
     else
         snprintf(published->message, sizeof published->message, "rank %d on %s failed: %.380s",
                  roster->rank, host, own->message);

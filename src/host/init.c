@@ -17,9 +17,8 @@ static rlxResult_t create(rlx_init *init, rlx_bootstrap *b, rlxResult_t joined)
     return joined;
 }
 
-static rlxResult_t split(rlx_init *init)
+static rlxResult_t split(rlx_init *init, rlxComm_t parent)
 {
-    rlxComm_t parent = init->parent;
     rlx_bootstrap b = {.stop = parent->bootstrap.stop};
     rlx_comm_before_exchange(parent);
     rlxResult_t result = rlx_bootstrap_split(&b, &parent->bootstrap, init->color, init->key,
@@ -44,12 +43,9 @@ static bool all_have_made(rlxComm_t comm)
 static rlxResult_t shrink(rlx_init *init)
 {
     rlxComm_t parent = init->parent;
-    const int me = parent->roster.rank;
     rlx_bootstrap b = {0};
-    if (init->aborts && !rlx_health_is_stopped(&parent->health))
-        rlx_health_fail(&parent->health,
-                        RLX_BLAME(rlxAborted, rlxErrorRank, me,
-                                  "rank %d stopped the communicator, to shrink it", me));
+    if (init->aborts)
+        rlx_comm_revoke(parent);
     /* Also because making a communicator takes driver calls that would wait for its kernels. */
     rlx_health_report(&parent->health, rlx_comm_drain(parent));
 
@@ -71,11 +67,39 @@ static rlxResult_t shrink(rlx_init *init)
     return rlx_error_raise(&error);
 }
 
+static rlx_init child_of(rlxComm_t parent, rlxComm_t *out)
+{
+    rlx_init init = {.out = out, .settings = parent->settings, .parent = parent};
+    init.settings.timeout = atomic_load(&parent->timeout);
+    return init;
+}
+
+/* A failed communicator carries no exchange, so its ranks first shrink it by nobody. */
+static rlxResult_t split_revoked(rlx_init *init)
+{
+    const rlx_roster *roster = &init->parent->roster;
+    rlxComm_t whole = NULL;
+    rlx_init again = child_of(init->parent, &whole);
+    again.binding = (rlx_binding){.ordinal = RLX_DEVICE_NONE};
+    again.rank = roster->rank;
+    again.nranks = roster->nranks;
+    again.excluded = calloc(roster->nranks, sizeof(bool));
+    const rlxResult_t result = again.excluded ? shrink(&again) : RLX_NO_MEMORY("the list of ranks");
+    rlx_error error = {0};
+    rlx_error_keep(&error, result == rlxSuccess && whole ? split(init, whole) : result);
+    rlxCommDestroy(whole);
+    free(again.excluded);
+    return rlx_error_raise(&error);
+}
+
 static rlxResult_t run_one(rlx_init *init)
 {
-    rlx_bootstrap b = {0};
+    rlx_bootstrap b = {.stop = init->cancel};
+    if (init->parent && init->excluded)
+        return shrink(init);
     if (init->parent)
-        return init->excluded ? shrink(init) : split(init);
+        return atomic_load(&init->parent->revoked) ? split_revoked(init)
+                                                   : split(init, init->parent);
     return create(init, &b,
                   rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks, &init->settings,
                                      init->patient));
@@ -162,7 +186,10 @@ static rlxResult_t prepare_join(rlx_init *init, const char *function, const rlxC
     if (init->rank < 0 || init->rank >= init->nranks)
         return RLX_REFUSE_AS(rlxErrorRank, "%s: rank %d is out of range for %d ranks", function,
                              init->rank, init->nranks);
-    return prepare(init, function, config);
+    RLX_TRY(prepare(init, function, config));
+    if (config && config->size > offsetof(rlxConfig_t, cancel))
+        init->cancel = (const _Atomic uint64_t *)config->cancel;
+    return rlxSuccess;
 }
 
 rlxResult_t rlxGetUniqueId(rlxUniqueId *id)
@@ -173,6 +200,29 @@ rlxResult_t rlxGetUniqueId(rlxUniqueId *id)
     RLX_TRY(rlx_settings_load(&settings));
     RLX_TRY(rlx_ticket_issue(&settings, &ticket));
     rlx_ticket_encode(&ticket, id);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxGetUniqueIdAt(rlxUniqueId *id, const char *address)
+{
+    rlx_settings settings;
+    rlx_ticket ticket;
+    RLX_NEED(id);
+    RLX_NEED(address);
+    RLX_TRY(rlx_settings_load(&settings));
+    RLX_TRY(rlx_launcher_ticket_at(&settings, "rlxGetUniqueIdAt: the address", address, &ticket));
+    rlx_ticket_encode(&ticket, id);
+    return rlxSuccess;
+}
+
+rlxResult_t rlxGetCurrentDevice(int *device)
+{
+    rlx_settings settings;
+    rlx_binding binding;
+    RLX_NEED(device);
+    RLX_TRY(rlx_settings_load(&settings));
+    RLX_TRY(rlx_gpu_bind(settings.device, &binding));
+    *device = binding.ordinal;
     return rlxSuccess;
 }
 
@@ -187,6 +237,9 @@ static rlxResult_t init_rank(const char *function, rlxComm_t *comm, int nranks,
         return rlx_group_note(result);
     if (result == rlxSuccess)
         result = prepare_join(&init, function, config);
+    init.patient = !rlx_ticket_has_root(&init.ticket);
+    if (result == rlxSuccess && init.patient && rank == 0)
+        result = rlx_root_start(&init.ticket, rlx_node_key(&init.settings));
     if (result == rlxSuccess)
         return rlx_group_submit_init(&init);
     rlx_init_cancel(&init, 1, result);
@@ -202,6 +255,23 @@ rlxResult_t rlxCommInitRankConfig(rlxComm_t *comm, int nranks, rlxUniqueId id, i
                                   const rlxConfig_t *config)
 {
     return init_rank(__func__, comm, nranks, &id, rank, config);
+}
+
+rlxResult_t rlxCommInitRankScalable(rlxComm_t *comm, int nranks, int rank, int nids,
+                                    const rlxUniqueId *ids, const rlxConfig_t *config)
+{
+    rlx_ticket spare;
+    if (comm)
+        *comm = NULL;
+    if (!ids || nids < 1 || nids > nranks)
+        return rlx_group_note(
+            RLX_REFUSE("%s: it takes 1 ID, or up to one for each of the %d ranks, and got %d",
+                       __func__, nranks, ids ? nids : 0));
+    /* Rank i ends the root of ID i, which would otherwise wait for ever. */
+    if (rank > 0 && rank < nids && memcmp(&ids[rank], ids, sizeof *ids) != 0 &&
+        rlx_ticket_decode(&ids[rank], &spare) == rlxSuccess && rlx_ticket_has_root(&spare))
+        rlx_bootstrap_dismiss(&spare);
+    return init_rank(__func__, comm, nranks, ids, rank, config);
 }
 
 static rlxResult_t prepare_all(rlx_init *inits, rlxComm_t *comms, int nranks, const int *devices)
@@ -277,17 +347,12 @@ rlxResult_t rlxCommInitEnv(rlxComm_t *comm, const rlxConfig_t *config)
     return rlx_group_submit_init(&init);
 }
 
-static rlx_init child_of(rlxComm_t parent, rlxComm_t *out)
-{
-    rlx_init init = {.out = out, .settings = parent->settings, .parent = parent};
-    init.settings.timeout = atomic_load(&parent->timeout);
-    return init;
-}
-
 static rlxResult_t submit_split(rlxComm_t comm, int color, int key, rlxComm_t *newcomm,
                                 const rlxConfig_t *config)
 {
-    RLX_TRY(rlx_group_note(rlx_comm_check_usable(comm, "rlxCommSplit")));
+    RLX_TRY(rlx_group_note(atomic_load(&comm->revoked)
+                               ? rlx_check_not_in_callback("rlxCommSplit")
+                               : rlx_comm_check_usable(comm, "rlxCommSplit")));
     rlx_init init = child_of(comm, newcomm);
     init.color = color;
     init.key = key;

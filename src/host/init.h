@@ -18,6 +18,7 @@ typedef struct rlx_init {
     rlx_ticket ticket; /* otherwise */
     int rank, nranks;
     bool patient;
+    const _Atomic uint64_t *cancel; /* or NULL */
 
     rlx_error error;       /* a split that was refused still runs, to tell the other ranks */
     struct rlx_init *then; /* the next split or shrink of the same parent */

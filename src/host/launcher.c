@@ -68,15 +68,15 @@ rlxResult_t rlx_launcher_place(const rlx_settings *settings, int *rank, int *nra
     return rlxSuccess;
 }
 
-static rlxResult_t resolve_comm_id(const char *text, rlx_address *address)
+static rlxResult_t resolve(const char *what, const char *text, rlx_address *address)
 {
     const char *colon = strrchr(text, ':');
     char host[RLX_SETTING_TEXT];
     int port;
     if (!colon || colon == text || !rlx_parse_int(colon + 1, &port) || port < 1 || port > 65535)
-        return RLX_REFUSE("RLX_COMM_ID is \"%.64s\", but takes host:port or [IPv6 address]:port, "
+        return RLX_REFUSE("%s is \"%.64s\", but takes host:port or [IPv6 address]:port, "
                           "with a port from 1 to 65535",
-                          text);
+                          what, text);
     const bool bracketed = text[0] == '[' && colon[-1] == ']';
     snprintf(host, sizeof host, "%.*s", (int)(colon - text) - 2 * bracketed, text + bracketed);
     return rlx_address_resolve(host, port, address);
@@ -87,7 +87,7 @@ static rlxResult_t find_root(const rlx_settings *settings, rlx_address *address)
     const char *host = variable("MASTER_ADDR");
     int port;
     if (*settings->comm_id)
-        return resolve_comm_id(settings->comm_id, address);
+        return resolve("RLX_COMM_ID", settings->comm_id, address);
     if (!host)
         return RLX_REFUSE("rlxCommInitEnv: set RLX_COMM_ID to rank 0's host:port, or MASTER_ADDR "
                           "and MASTER_PORT");
@@ -98,7 +98,7 @@ static rlxResult_t find_root(const rlx_settings *settings, rlx_address *address)
     return rlx_address_resolve(host, port + 1, address); /* torchrun's own store has MASTER_PORT */
 }
 
-rlxResult_t rlx_launcher_ticket(const rlx_settings *settings, rlx_ticket *ticket)
+static void derive_secret(const rlx_settings *settings, rlx_ticket *ticket)
 {
     /* A job's name keeps jobs apart, but only RLX_SECRET keeps strangers out. */
     const char *text = *settings->secret ? settings->secret : NULL;
@@ -108,5 +108,17 @@ rlxResult_t rlx_launcher_ticket(const rlx_settings *settings, rlx_ticket *ticket
         const uint64_t hash = rlx_mix_bytes(half + 1, text, text ? strlen(text) : 0);
         memcpy(ticket->secret.bytes + half * sizeof hash, &hash, sizeof hash);
     }
+}
+
+rlxResult_t rlx_launcher_ticket(const rlx_settings *settings, rlx_ticket *ticket)
+{
+    derive_secret(settings, ticket);
     return find_root(settings, &ticket->root);
+}
+
+rlxResult_t rlx_launcher_ticket_at(const rlx_settings *settings, const char *what,
+                                   const char *address, rlx_ticket *ticket)
+{
+    derive_secret(settings, ticket);
+    return resolve(what, address, &ticket->root);
 }

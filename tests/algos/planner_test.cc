@@ -121,6 +121,30 @@ TEST(Planner, RefusesAnUnknownAlgorithmAndListsTheKnownOnes)
     });
 }
 
+TEST(Planner, TakesListsOfAlgorithmsForAllCollectivesOrForOne)
+{
+    const auto pick = [](const std::string &algo, rlx_call_kind kind = RLX_ALLREDUCE) {
+        const rlx_settings settings = forcing(algo.c_str());
+        EXPECT_EQ(rlx_planner_check(&settings), rlxSuccess) << algo;
+        return choice(job(1, 8), kind, 64, settings);
+    };
+    const std::string best = pick("auto");
+    EXPECT_EQ(pick("ring, " + best + ",tree"), best);
+    EXPECT_NE(pick("^" + best), best);
+    EXPECT_EQ(pick("^ring"), best);
+    EXPECT_EQ(pick("ring;allreduce:tree"), "tree");
+    EXPECT_EQ(pick("ring;allreduce:auto"), best);
+    EXPECT_EQ(pick("ring;allreduce:tree", RLX_ALLGATHER), "ring");
+    EXPECT_EQ(pick("allgather:ring"), best);
+    EXPECT_EQ(pick("^direct", RLX_ALLTOALL), "direct"); // nothing else applies
+
+    for (const char *bad :
+         {"ring,", "^", "ring;tree", "ring;", "allreduce:", "sum:ring", "^auto"}) {
+        const rlx_settings settings = forcing(bad);
+        EXPECT_EQ(rlx_planner_check(&settings), rlxInvalidArgument) << bad;
+    }
+}
+
 TEST(Planner, FallsBackWhereTheForcedAlgorithmDoesNotApply)
 {
     const auto falls_back = [](const char *algo, const rlx_topology &t, rlx_call_kind kind,

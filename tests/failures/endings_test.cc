@@ -193,8 +193,32 @@ TEST_P(Shrink, CanFirstEndCallsThatWouldNeverFinish)
         EXPECT_NE(rlxWorkTest(work), rlxInProgress);
         ok(rlxWorkFree(work));
     });
-    EXPECT_TRUE(fails(await_error(world.ranks[1].comm), rlxRemoteError, {"to shrink it"}));
+    EXPECT_TRUE(fails(await_error(world.ranks[1].comm), rlxRemoteError, {"revoked"}));
     EXPECT_EQ(lost(world.ranks[1].comm), Ranks{});
+}
+
+TEST_P(Shrink, OrSplitFollowsARevoke)
+{
+    World world(GetParam().shape(3));
+    world.threaded([](Rank &r) {
+        rlxComm_t team;
+        rlxWork_t work = nullptr;
+        if (r.rank == 0) {
+            rlxGroupStart();
+            sum(r, 10);
+            ok(rlxGroupEndAsync(&work));
+            EXPECT_TRUE(fails(rlxCommRevoke(r.comm, 2), rlxInvalidArgument, {"flags"}));
+        } else {
+            EXPECT_TRUE(fails(await_error(r.comm), rlxRemoteError, {"rank 0", "revoked"}));
+            EXPECT_EQ(rlxCommSplit(r.comm, 0, 0, &team, nullptr), rlxRemoteError);
+        }
+        ok(rlxCommRevoke(r.comm, RLX_REVOKE_DEFAULT));
+        ok(rlxWorkFree(work));
+        EXPECT_EQ(sum(r, 10), r.rank == 0 ? rlxAborted : rlxRemoteError);
+        EXPECT_EQ(lost(r.comm), Ranks{});
+        ok(rlxCommSplit(r.comm, r.rank % 2, -r.rank, &team, nullptr));
+        expect_members(team, r.rank, r.rank == 1 ? Ranks{1} : Ranks{2, 0});
+    });
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Shrink, testing::ValuesIn(places()), place_name);

@@ -43,6 +43,40 @@ TEST_P(Init, JoinsById)
         run(GetParam(), n, [](const Rank &me) { join_and_use(me, me.new_id()); });
 }
 
+TEST_P(Init, JoinsByTheFirstOfSeveralIdsAndUsesUpTheRest)
+{
+    run(GetParam(), 3, [](const Rank &me) {
+        const rlxUniqueId ids[] = {me.new_id(), me.new_id(), me.new_id()};
+        rlxComm_t comm;
+        EXPECT_TRUE(fails(rlxCommInitRankScalable(&comm, 2, 0, 3, ids, nullptr), rlxInvalidArgument,
+                          "got 3"));
+        ASSERT_OK(rlxCommInitRankScalable(&comm, me.n, me.rank, 3, ids, nullptr));
+        use_and_destroy(comm, me.rank, me.n);
+        if (me.rank > 0) {
+            EXPECT_TRUE(fails(try_init(1, ids[me.rank], 0), rlxRemoteError, "has been used"));
+        }
+    });
+}
+
+TEST_P(Init, CanBeCancelledWhileItWaitsForARank)
+{
+    run(GetParam(), 2, [](const Rank &me) {
+        const rlxUniqueId id = me.new_id();
+        uint64_t cancel = 0;
+        rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+        config.timeout = RLX_WAIT_FOREVER;
+        config.cancel = &cancel;
+        std::thread canceller([&] {
+            usleep(200000);
+            __atomic_store_n(&cancel, 1, __ATOMIC_RELAXED);
+        });
+        // A rank may hear of the other's end before it sees its own word.
+        const rlxResult_t result = try_init(3, id, me.rank, &config);
+        EXPECT_TRUE(fails(result, result == rlxRemoteError ? result : rlxAborted, "gave up"));
+        canceller.join();
+    });
+}
+
 TEST_P(Init, JoinsTwoCommunicatorsInAGroupInEitherOrder)
 {
     run(GetParam(), 3, [](const Rank &me) {

@@ -238,6 +238,23 @@ TEST(InitEnv, NamesAMissingOrBadVariable)
     });
 }
 
+TEST(IdAtAnAddress, NeedsNoHandingOnAndServesAgain)
+{
+    Port port;
+    run(As::processes, 3, [&](const Rank &me) {
+        rlxUniqueId id;
+        EXPECT_TRUE(fails(rlxGetUniqueIdAt(&id, "127.0.0.1"), rlxInvalidArgument, "host:port"));
+        ASSERT_OK(rlxGetUniqueIdAt(&id, ("127.0.0.1:" + to_string(port.number)).c_str()));
+        for (int round = 0; round < 2; round++) {
+            rlxComm_t comm;
+            if (me.rank == 0)
+                usleep(50000);
+            ASSERT_OK(rlxCommInitRank(&comm, me.n, id, me.rank));
+            use_and_destroy(comm, me.rank, me.n);
+        }
+    });
+}
+
 TEST(InitEnv, IsNotHeldUpByStrayConnections)
 {
     Port port;

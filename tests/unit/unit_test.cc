@@ -157,9 +157,24 @@ TEST_F(Settings, FromAConfigBeatTheEnvironment)
     EXPECT_EQ(s.timeout, 7);
     EXPECT_EQ(s.max_ctas, 7);
 
-    config = {
-        sizeof config, "Tree", "TCP", nullptr, RLX_WAIT_FOREVER, 0.5, RLX_DEVICE_NONE, 1, 2, 1, 0,
-        1000,          2000,   70000, 3000,    1LL << 35};
+    config = {sizeof config,
+              "Tree",
+              "TCP",
+              nullptr,
+              RLX_WAIT_FOREVER,
+              0.5,
+              RLX_DEVICE_NONE,
+              1,
+              2,
+              1,
+              0,
+              1000,
+              2000,
+              70000,
+              3000,
+              1LL << 35,
+              nullptr,
+              nullptr};
     ASSERT_EQ(rlx_settings_configure(&s, &config), rlxSuccess);
     EXPECT_STREQ(s.algo, "tree");
     EXPECT_STREQ(s.net, "tcp");
@@ -184,6 +199,25 @@ TEST_F(Settings, RefuseABadConfigByItsField)
     EXPECT_TRUE(has(refusal_of(bad[1]), "config.timeout"));
     EXPECT_EQ(refusal_of(bad[2]), "config.reproducible is \"2\", but takes 0 or 1");
     EXPECT_TRUE(has(refusal_of(bad[3]), "config.device"));
+}
+
+TEST_F(Settings, TakeAProgramsOwnDefaultsUnlessTheEnvironmentHasThem)
+{
+    ASSERT_EQ(rlxSetSettingDefault("RLX_MAX_CTAS", " 3 "), rlxSuccess);
+    EXPECT_EQ(rlxSetSettingDefault("RLX_MAX_CTAS", "many"), rlxInvalidArgument);
+    EXPECT_EQ(rlxSetSettingDefault("RLX_MAX_CATS", "4"), rlxInvalidArgument);
+    EXPECT_EQ(with("RLX_MAX_CTAS", "").max_ctas, 3);
+    EXPECT_EQ(with("RLX_MAX_CTAS", "5").max_ctas, 5);
+    ASSERT_EQ(rlxSetSettingDefault("RLX_MAX_CTAS", nullptr), rlxSuccess);
+    EXPECT_EQ(with("RLX_MAX_CTAS", "").max_ctas, 16);
+}
+
+TEST_F(Settings, AreComparedAmongRanksToTheirLastLetter)
+{
+    rlx_shared_settings a, b;
+    rlx_settings_share(&with("RLX_ALGO", "ring,direct;reducescatter:ring"), &a);
+    rlx_settings_share(&with("RLX_ALGO", "ring,direct;reducescatter:direct"), &b);
+    EXPECT_EQ(rlx_settings_compare(&a, 0, &b, 1), rlxMismatch);
 }
 
 TEST_F(Settings, AreComparedAmongRanksByValue)

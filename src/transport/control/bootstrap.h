@@ -38,6 +38,9 @@ rlxResult_t rlx_bootstrap_check_room(int nranks, const rlx_settings *settings);
  * error. */
 void rlx_bootstrap_excuse(const rlx_ticket *ticket, int rank, rlxResult_t result);
 
+/* Ends a root that no rank has joined, if it can be reached. */
+void rlx_bootstrap_dismiss(const rlx_ticket *ticket);
+
 /* Joins the ranks of `parent` that have the same `color`, with no root. With a negative color, `b`
  * is left with no ranks. `so_far` is this rank's result up to here; all fail if one has. */
 rlxResult_t rlx_bootstrap_split(rlx_bootstrap *b, rlx_bootstrap *parent, int color, int key,

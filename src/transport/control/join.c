@@ -391,6 +391,13 @@ void rlx_bootstrap_excuse(const rlx_ticket *ticket, int rank, rlxResult_t result
     tell_root(ticket, rlx_node_key(&plain), RLX_GREET_REFUSED, rank, &error);
 }
 
+void rlx_bootstrap_dismiss(const rlx_ticket *ticket)
+{
+    static const rlx_settings plain;
+    static const rlx_error none;
+    tell_root(ticket, rlx_node_key(&plain), RLX_GREET_DONE, 0, &none);
+}
+
 static rlxResult_t take_place(joiner *j, const rlx_ticket *ticket)
 {
     rlx_error own = {0}, verdict = {0};

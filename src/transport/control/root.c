@@ -16,6 +16,9 @@
 /* For a process whose init call was refused to call again, before the waiting ranks are told. */
 #define RETRY_SECONDS 2
 
+/* After a failure, the longest wait for latecomers, even if the ranks have no timeout. */
+#define LINGER_SECONDS 600
+
 /* A round of probes ends after this many ranks, or after this long. */
 #define PROBES 128
 #define ROUND_SECONDS 0.05
@@ -36,7 +39,7 @@ typedef struct {
     int awaited; /* the highest count that any rank has given */
     bool placed; /* all have been given their parents */
     member *members;
-    double deadline, timeout, last_news;
+    double deadline, timeout, last_news, failed_at;
     double probe_time;
     int next_probed, gone;
     rlx_error failure;
@@ -98,6 +101,7 @@ static void fail(root *r, rlxResult_t result)
     if (result == rlxSuccess || has_failed(r))
         return;
     rlx_error_keep(&r->failure, result);
+    r->failed_at = rlx_now();
     tell_failure(r, false);
     if (r->heard >= r->awaited)
         stop_listening(r);
@@ -221,6 +225,8 @@ static void hear(root *r, rlx_greeting *greeting, int fd)
         fail(r, rlx_error_raise(&greeting->error));
     } else if (greeting->kind == RLX_GREET_DONE && r->placed) {
         finish(r);
+    } else if (greeting->kind == RLX_GREET_DONE && !r->heard) {
+        stop_listening(r);
     }
 }
 
@@ -275,7 +281,9 @@ static bool has_refusal(const root *r)
 
 static double next_duty(const root *r)
 {
-    if (!r->heard || has_failed(r))
+    if (has_failed(r))
+        return fmin(r->deadline, r->failed_at + LINGER_SECONDS);
+    if (!r->heard)
         return r->deadline;
     return fmin(fmin(r->deadline, r->probe_time), has_refusal(r) ? r->refusal_deadline : INFINITY);
 }

@@ -31,6 +31,9 @@ rlxResult_t rlx_root_start(rlx_ticket *ticket, uint64_t node);
 /* Makes a secret and starts a root on this machine's interfaces. */
 rlxResult_t rlx_ticket_issue(const rlx_settings *settings, rlx_ticket *ticket);
 
+/* A ticket that was made from an address has none until rank 0 starts it. */
+static inline bool rlx_ticket_has_root(const rlx_ticket *ticket) { return ticket->root.node != 0; }
+
 void rlx_ticket_encode(const rlx_ticket *ticket, rlxUniqueId *id);
 
 /* An ID from another version of rlx gives rlxMismatch, and a ticket to tell its root with. */
