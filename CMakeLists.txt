@@ -10,6 +10,7 @@ include(cmake/Options.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(src)
+add_subdirectory(compat/nccl)
 if(RLX_BUILD_PROGRAMS)
   foreach(folder perf tools examples)
     add_subdirectory(${folder})

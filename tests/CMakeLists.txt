@@ -34,6 +34,6 @@ function(rlx_add_gtest name)
 endfunction()
 
 foreach(folder support fold algos unit api life control failures net cluster driver kernel programs
-               project)
+               nccl project)
   add_subdirectory(${folder})
 endforeach()

@@ -19,6 +19,7 @@ MAY_INCLUDE = {
     "perf/": [],
     "tools/": [],
     "examples/": [],
+    "compat/": [],
 }
 
 
@@ -52,7 +53,7 @@ class LayersTest(unittest.TestCase):
     def test_the_project(self):
         files = {
             path.relative_to(ROOT).as_posix(): path.read_text()
-            for folder in ["include", "src", "perf", "tools", "examples", "tests"]
+            for folder in ["include", "src", "perf", "tools", "examples", "compat", "tests"]
             for path in (ROOT / folder).rglob("*")
             if path.suffix in SUFFIXES
         }

@@ -1,0 +1,55 @@
+/* The handle. NCCL hands it out before the ranks have met, so it holds rlx's only from then on. */
+#ifndef RLX_NCCL_COMM_H
+#define RLX_NCCL_COMM_H
+
+#include "common.h"
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+struct ncclComm {
+    _Atomic uint64_t magic; /* until the program destroys or aborts it */
+    atomic_int references;  /* the program's, and one for each call and step that uses it */
+    bool blocking;
+    _Atomic(rlxComm_t) rlx;
+
+    /* These say that rlx's communicator may have failed with no harm done, as NCCL's would not
+     * have: it was revoked, or it has been shrunk and not used since. */
+    atomic_bool revoked, shrunk;
+
+    /* Written under the lock, which a reader needs only if `unsettled` is set. */
+    atomic_bool unsettled;    /* one of the next two is not 0 */
+    int pending;              /* its making, and the steps that run for it in the background */
+    nccl_error failure;       /* of one of those */
+    _Atomic uint64_t *cancel; /* ends its making */
+};
+
+/* One lock for all handles, so that a parent and its child become ready together. Unlocking settles
+ * nothing by itself: call nccl_comm_settle() for each handle that was changed. */
+void nccl_comm_lock(void);
+void nccl_comm_unlock(void);
+void nccl_comm_settle(ncclComm_t comm);
+
+/* A pending one, with the program's reference. */
+ncclResult_t nccl_comm_new(bool blocking, ncclComm_t *comm);
+
+typedef enum {
+    NCCL_NEEDS_HANDLE,
+    NCCL_NEEDS_RANKS, /* it has been made */
+    NCCL_NEEDS_IDLE,  /* and nothing is pending */
+    NCCL_NEEDS_USABLE /* and it has neither failed in the background nor been revoked */
+} nccl_need;
+
+/* Takes a reference, if it succeeds. */
+ncclResult_t nccl_comm_enter(ncclComm_t comm, const char *function, nccl_need need);
+
+/* Gives one up; the last destroys the communicator. Returns what rlxCommDestroy() did, if that. */
+rlxResult_t nccl_comm_drop(ncclComm_t comm);
+
+/* The end of a call that has entered, and has got `result` from rlx. */
+ncclResult_t nccl_comm_leave(ncclComm_t comm, rlxResult_t result);
+
+/* Whether this thread is the one to take over the program's reference. */
+bool nccl_comm_claim(ncclComm_t comm);
+
+#endif

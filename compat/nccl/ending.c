@@ -1,0 +1,65 @@
+/* The calls that end a communicator. Revoke and abort stop it at once, and wait only when their
+ * group ends: its kernels may be queued behind those of another that the group has yet to stop. */
+#include "group.h"
+
+NCCL_EXPORT(ncclResult_t, ncclCommFinalize, ncclComm_t comm)
+{
+    nccl_step *s = NULL;
+    if (!comm)
+        return ncclSuccess;
+    const ncclResult_t result = nccl_step_new(NCCL_FINALIZE, comm, __func__, NCCL_NEEDS_USABLE, &s);
+    return nccl_group_submit(s, result);
+}
+
+static ncclResult_t revoke_now(ncclComm_t comm, int flags, nccl_step **step)
+{
+    if (flags != NCCL_REVOKE_DEFAULT)
+        return NCCL_REFUSE("ncclCommRevoke: unknown flags %d", flags);
+    NCCL_TRY(nccl_step_new(NCCL_REVOKE, comm, "ncclCommRevoke", NCCL_NEEDS_RANKS, step));
+    comm->revoked = true;
+    return nccl_from_rlx(rlxCommRevoke(comm->rlx, RLX_REVOKE_NOWAIT));
+}
+
+NCCL_EXPORT(ncclResult_t, ncclCommRevoke, ncclComm_t comm, int flags)
+{
+    nccl_step *s = NULL;
+    if (!comm)
+        return ncclSuccess;
+    const ncclResult_t result = revoke_now(comm, flags, &s);
+    return nccl_group_submit(s, result);
+}
+
+static void abort_now(ncclComm_t comm)
+{
+    nccl_comm_lock();
+    if (comm->cancel)
+        *comm->cancel = 1;
+    nccl_comm_unlock();
+    rlxCommAbort(comm->rlx);
+}
+
+static ncclResult_t give_up(nccl_step_kind kind, const char *function, ncclComm_t comm)
+{
+    nccl_step *s = NULL;
+    if (!comm)
+        return ncclSuccess;
+    ncclResult_t result = nccl_step_new(kind, comm, function, NCCL_NEEDS_HANDLE, &s);
+    if (result == ncclSuccess && !nccl_comm_claim(comm))
+        result = NCCL_REFUSE("%s: another thread is ending the communicator", function);
+    if (result == ncclSuccess) {
+        comm->references--; /* the step's stands for the program's */
+        if (kind == NCCL_ABORT)
+            abort_now(comm);
+    }
+    return nccl_group_submit(s, result);
+}
+
+NCCL_EXPORT(ncclResult_t, ncclCommDestroy, ncclComm_t comm)
+{
+    return give_up(NCCL_DESTROY, __func__, comm);
+}
+
+NCCL_EXPORT(ncclResult_t, ncclCommAbort, ncclComm_t comm)
+{
+    return give_up(NCCL_ABORT, __func__, comm);
+}

@@ -1,0 +1,79 @@
+#include "group.h"
+
+static _Thread_local struct {
+    int depth;
+    nccl_step *steps, **last;
+    nccl_error refusal;
+} group;
+
+ncclResult_t nccl_group_start(void)
+{
+    if (group.depth == 0) {
+        NCCL_TRY(nccl_from_rlx(rlxGroupStart()));
+        group.steps = NULL;
+        group.last = &group.steps;
+        group.refusal.result = ncclSuccess;
+    }
+    group.depth++;
+    return ncclSuccess;
+}
+
+ncclResult_t nccl_group_note(ncclResult_t result)
+{
+    if (group.depth)
+        nccl_error_keep(&group.refusal, result);
+    return result;
+}
+
+ncclResult_t nccl_group_submit(nccl_step *step, ncclResult_t so_far)
+{
+    if (so_far == ncclSuccess)
+        so_far = nccl_group_start();
+    if (so_far != ncclSuccess) {
+        nccl_step_free(step);
+        return nccl_group_note(so_far);
+    }
+    *group.last = step;
+    group.last = &step->next;
+    return nccl_group_end();
+}
+
+/* With `simulation`, the communication calls are priced instead. They come before the steps, which
+ * may end their communicators. */
+static ncclResult_t end(const char *function, rlxSimInfo_t *simulation)
+{
+    if (group.depth == 0)
+        return NCCL_FAIL(ncclInvalidUsage,
+                         "%s: this thread has no open group; call ncclGroupStart first", function);
+    if (simulation && group.depth == 1 && group.steps)
+        nccl_group_note(NCCL_FAIL(ncclInvalidUsage,
+                                  "%s: only communication can be simulated, but the group makes or "
+                                  "ends a communicator",
+                                  function));
+    if (--group.depth > 0)
+        return ncclSuccess;
+
+    const bool starts = !simulation && group.refusal.result == ncclSuccess;
+    nccl_error_keep(&group.refusal,
+                    nccl_from_rlx(starts ? rlxGroupEnd() : rlxGroupSimulateEnd(simulation)));
+    return nccl_steps_run(group.steps, &group.refusal);
+}
+
+ncclResult_t nccl_group_end(void) { return end("ncclGroupEnd", NULL); }
+
+NCCL_EXPORT(ncclResult_t, ncclGroupStart, void) { return nccl_group_start(); }
+NCCL_EXPORT(ncclResult_t, ncclGroupEnd, void) { return nccl_group_end(); }
+
+NCCL_EXPORT(ncclResult_t, ncclGroupSimulateEnd, ncclSimInfo_t *info)
+{
+    rlxSimInfo_t simulation = RLX_SIM_INFO_INITIALIZER;
+    const bool outermost = group.depth == 1;
+    if (!info || info->size < sizeof *info || info->magic != NCCL_SIM_INFO_MAGIC) {
+        nccl_group_note(NCCL_REFUSE("%s: start info from NCCL_SIM_INFO_INITIALIZER", __func__));
+        return end(__func__, &simulation);
+    }
+    NCCL_TRY(end(__func__, &simulation));
+    if (outermost)
+        info->estimatedTime = simulation.estimatedTime;
+    return ncclSuccess;
+}

@@ -1,0 +1,36 @@
+/* NCCL's environment variables and ncclConfig_t, as rlx's settings. RLX_* variables come first. */
+#ifndef RLX_NCCL_SETTINGS_H
+#define RLX_NCCL_SETTINGS_H
+
+#include "common.h"
+
+typedef struct {
+    rlxConfig_t config; /* `algo` may point below, so the struct is not to be copied */
+    char algo[256];
+    bool blocking;
+} nccl_settings;
+
+/* For a communicator that has no parent, on `device` or else on the thread's current GPU. */
+ncclResult_t nccl_settings_make(nccl_settings *settings, const char *function,
+                                const ncclConfig_t *config, const int *device);
+
+/* For the child of a split or a shrink, which inherits the rest. */
+ncclResult_t nccl_settings_inherit(nccl_settings *settings, const char *function,
+                                   const ncclConfig_t *config, bool parent_blocks);
+
+/* Applies those variables that hold for the whole process. */
+ncclResult_t nccl_settings_apply(void);
+
+/* The same, and fails unless the thread has a GPU, which goes to `*device`. */
+ncclResult_t nccl_settings_find_device(const char *function, int *device);
+
+/* NCCL_COMM_ID, or NULL. */
+const char *nccl_settings_address(void);
+
+/* Prints the version once, if NCCL_DEBUG asks for it. */
+void nccl_settings_announce(void);
+
+/* Rewrites a value of NCCL_ALGO for RLX_ALGO. */
+ncclResult_t nccl_translate_algo(const char *text, char *out, size_t room);
+
+#endif

@@ -1,0 +1,48 @@
+/* A step is the part of a call that waits: for other ranks, or for this rank's kernels. Steps run
+ * when their group ends, on a thread of their own if their communicators do not block. */
+#ifndef RLX_NCCL_STEP_H
+#define RLX_NCCL_STEP_H
+
+#include "comm.h"
+#include "settings.h"
+
+typedef enum {
+    NCCL_JOIN,
+    NCCL_SPLIT,
+    NCCL_SHRINK,
+    NCCL_FINALIZE,
+    NCCL_REVOKE,
+    NCCL_DESTROY, /* these two hold the program's reference, and always run on its thread */
+    NCCL_ABORT
+} nccl_step_kind;
+
+typedef struct nccl_step {
+    struct nccl_step *next;
+    nccl_step_kind kind;
+    ncclComm_t comm;  /* what it acts on, or NULL; the step has a reference to both */
+    ncclComm_t child; /* what it makes, or NULL */
+    bool was_revoked; /* `comm`, when the call was made */
+
+    nccl_settings settings;
+    int nranks, rank;
+    int color, key;
+    int flags;
+    int count;   /* of the IDs to join by, or of the ranks to exclude */
+    void *items; /* those; owned */
+
+    rlxComm_t made;
+    nccl_error error;
+} nccl_step;
+
+/* Enters `comm`, unless the step is to join. */
+ncclResult_t nccl_step_new(nccl_step_kind kind, ncclComm_t comm, const char *function,
+                           nccl_need need, nccl_step **step);
+
+/* Accepts NULL. */
+void nccl_step_free(nccl_step *step);
+
+/* Runs a list of steps, and frees them. If their group has a `refusal`, only those run that end a
+ * communicator, and that is returned. ncclInProgress means that they go on in the background. */
+ncclResult_t nccl_steps_run(nccl_step *steps, const nccl_error *refusal);
+
+#endif

@@ -1,0 +1,360 @@
+/* Making and ending communicators, in the sequences that PyTorch and NCCL's manual use. */
+#include "rig.h"
+
+#include <arpa/inet.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static ncclConfig_t nonblocking(void)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    return config;
+}
+
+/* The config ends where its allocation does, for AddressSanitizer. */
+static ncclResult_t init_alone(const ncclConfig_t *config)
+{
+    ncclUniqueId id;
+    ncclComm_t comm = (ncclComm_t)&id;
+    void *exact = calloc(1, config->size);
+    memcpy(exact, config, config->size < sizeof *config ? config->size : sizeof *config);
+    OK(ncclGetUniqueId(&id));
+    const ncclResult_t result = ncclCommInitRankConfig(&comm, 1, id, 0, exact);
+    free(exact);
+    CHECK((comm != NULL) == (result == ncclSuccess || result == ncclInProgress));
+    if (comm)
+        OK(settled(comm));
+    OK(ncclCommDestroy(comm));
+    return result;
+}
+
+void test_configs(void)
+{
+    static const struct {
+        size_t size;
+        unsigned version;
+    } releases[] = {{24, 21403}, {40, 21701}, {48, 21805}, {48, 22602}, {72, 22705}, {200, 23500}};
+    const ncclConfig_t plain = NCCL_CONFIG_INITIALIZER;
+    for (size_t i = 0; i < sizeof releases / sizeof *releases; i++) {
+        ncclConfig_t config = nonblocking();
+        config.size = releases[i].size;
+        config.version = releases[i].version;
+        config.maxCTAs = i ? 1000 : 0;
+        GIVES(init_alone(&config), ncclInProgress);
+    }
+
+    ncclConfig_t bad[] = {plain, plain, plain, plain};
+    bad[0].magic = 0;
+    bad[1].size = sizeof(size_t);
+    bad[2].blocking = 2;
+    bad[3].minCTAs = 8;
+    bad[3].maxCTAs = 4;
+    FAILS(init_alone(&bad[0]), ncclInvalidArgument, "NCCL_CONFIG_INITIALIZER");
+    FAILS(init_alone(&bad[1]), ncclInvalidArgument, "NCCL_CONFIG_INITIALIZER");
+    FAILS(init_alone(&bad[2]), ncclInvalidArgument, "blocking is 2");
+    FAILS(init_alone(&bad[3]), ncclInvalidArgument, "has 8 and 4");
+    OK(init_alone(&plain));
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    GIVES(init_alone(&plain), ncclInProgress);
+    unsetenv("NCCL_COMM_BLOCKING");
+
+    ncclComm_t comms[2];
+    ncclUniqueId damaged = {{0}};
+    FAILS(ncclCommInitRank(comms, 2, damaged, 2), ncclInvalidArgument, "out of range");
+    FAILS(ncclCommInitRank(comms, 1, damaged, 0), ncclInvalidArgument, "damaged");
+    CHECK(!comms[0]);
+    FAILS(ncclCommInitRankScalable(comms, 1, 0, 0, &damaged, NULL), ncclInvalidArgument, "got 0");
+    FAILS(ncclCommInitAll(comms, 2, (int[]){0, -1}), ncclInvalidArgument, "no GPU -1");
+
+    /* The network's name reaches rlx, which wants the same on all ranks. */
+    ncclUniqueId id;
+    ncclConfig_t sockets = plain;
+    sockets.netName = "Socket";
+    OK(ncclGetUniqueId(&id));
+    OK(ncclGroupStart());
+    OK(ncclCommInitRank(&comms[0], 2, id, 0));
+    OK(ncclCommInitRankConfig(&comms[1], 2, id, 1, &sockets));
+    FAILS(ncclGroupEnd(), ncclInvalidUsage, "rank 1 has tcp");
+    for (int i = 0; i < 2; i++) {
+        FAILS(state_of(comms[i]), ncclInvalidUsage, "rank 1 has tcp");
+        OK(ncclCommDestroy(comms[i]));
+    }
+}
+
+/* One thread drives all ranks without a group, which only calls that do not wait allow. */
+void test_nonblocking(void)
+{
+    rank ranks[RANKS];
+    ncclComm_t teams[RANKS];
+    ncclUniqueId ids[2];
+    ncclConfig_t config = nonblocking();
+    int number;
+    OK(ncclGetUniqueId(&ids[0]));
+    OK(ncclGetUniqueId(&ids[1]));
+    EACH(r, ranks) { rank_open(r, (int)(r - ranks)); }
+    EACH(r, ranks)
+    {
+        if (r->number > 0) {
+            GIVES(state_of(ranks->comm), ncclInProgress);
+            FAILS(post_sum(ranks, ranks->comm), ncclInvalidArgument, "not ready");
+        }
+        use(r);
+        GIVES(ncclCommInitRankScalable(&r->comm, RANKS, r->number, 2, ids, &config),
+              ncclInProgress);
+    }
+    memset(ids, 0, sizeof ids);
+    EACH(r, ranks)
+    {
+        OK(settled(r->comm));
+        CHECK(ncclCommCuDevice(r->comm, &number) == ncclSuccess && number == r->device);
+    }
+    sum_all(ranks);
+
+    EACH(r, ranks)
+    {
+        if (r->number > 0)
+            GIVES(state_of(ranks->comm), ncclInProgress);
+        GIVES(ncclCommSplit(r->comm, r->number == 1 ? NCCL_SPLIT_NOCOLOR : 5, -r->number,
+                            &teams[r->number], NULL),
+              ncclInProgress);
+    }
+    EACH(r, ranks) { OK(settled(r->comm)); }
+    CHECK(!teams[1] && ncclCommUserRank(teams[2], &number) == ncclSuccess && number == 0);
+
+    /* Finalizing cannot end before the other rank has made its call. */
+    OK(post_sum(&ranks[0], teams[0]));
+    GIVES(ncclCommFinalize(teams[0]), ncclInProgress);
+    nap(0.05);
+    GIVES(state_of(teams[0]), ncclInProgress);
+    OK(post_sum(&ranks[2], teams[2]));
+    GIVES(ncclCommFinalize(teams[2]), ncclInProgress);
+    OK(settled(teams[0]));
+    for (int i = 0; i < RANKS; i += 2) {
+        OK(ncclCommDestroy(teams[i]));
+        check_sum(&ranks[i], 5);
+    }
+
+    /* A failure in the background shows on the parent and on the child. */
+    OK(ncclGroupStart());
+    EACH(r, ranks) { OK(ncclCommSplit(r->comm, -7, 0, &teams[r->number], &config)); }
+    GIVES(ncclGroupEnd(), ncclInProgress);
+    EACH(r, ranks)
+    {
+        FAILS(settled(r->comm), ncclInvalidArgument, "color is -7");
+        FAILS(ncclCommCount(teams[r->number], &number), ncclInvalidArgument, "color is -7");
+        OK(ncclCommAbort(teams[r->number]));
+    }
+    close_all(ranks);
+}
+
+static ncclUniqueId shared_id;
+
+static void *run_thread(void *arg)
+{
+    rank *r = arg;
+    ncclComm_t copy;
+    use(r);
+    OK(ncclCommInitRank(&r->comm, RANKS, shared_id, r->number));
+    OK(ncclCommSplit(r->comm, 0, 0, &copy, NULL));
+    OK(ncclCommDestroy(r->comm));
+    r->comm = copy;
+    return NULL;
+}
+
+/* A thread for each rank, with calls that block. */
+void test_threads(void)
+{
+    rank ranks[RANKS];
+    pthread_t threads[RANKS];
+    OK(ncclGetUniqueId(&shared_id));
+    EACH(r, ranks) { rank_open(r, (int)(r - ranks)); }
+    EACH(r, ranks) { CHECK(pthread_create(&threads[r->number], NULL, run_thread, r) == 0); }
+    EACH(r, ranks) { CHECK(pthread_join(threads[r->number], NULL) == 0); }
+    sum_all(ranks);
+    close_all(ranks);
+}
+
+static void *abort_later(void *comm)
+{
+    nap(0.05);
+    OK(ncclCommAbort(comm));
+    return NULL;
+}
+
+void test_aborts(void)
+{
+    rank ranks[RANKS];
+    ncclComm_t comms[2], team;
+    ncclUniqueId id;
+    ncclConfig_t config = nonblocking();
+    pthread_t watchdog;
+
+    /* The third rank never comes. */
+    OK(ncclGetUniqueId(&id));
+    for (int i = 0; i < 2; i++)
+        GIVES(ncclCommInitRankConfig(&comms[i], 3, id, i, &config), ncclInProgress);
+    nap(0.3);
+    OK(ncclCommAbort(comms[0]));
+    FAILS(settled(comms[1]), ncclRemoteError, "rank 0");
+    OK(ncclCommAbort(comms[1]));
+
+    /* A split that the others never join. */
+    open_all(ranks, &config);
+    GIVES(ncclCommSplit(ranks->comm, 0, 0, &team, NULL), ncclInProgress);
+    OK(ncclCommAbort(ranks->comm));
+    CHECK(settled(team) != ncclSuccess);
+    OK(ncclCommAbort(team));
+    ranks->comm = NULL;
+    close_all(ranks);
+
+    /* A kernel that waits, and a thread that waits for it. */
+    open_all(ranks, NULL);
+    OK(post_sum(ranks, ranks->comm));
+    CHECK(pthread_create(&watchdog, NULL, abort_later, ranks->comm) == 0);
+    FAILS(ncclCommFinalize(ranks->comm), ncclInvalidUsage, "aborted");
+    CHECK(pthread_join(watchdog, NULL) == 0);
+    CU(cuStreamSynchronize(ranks->stream));
+    ranks->comm = NULL;
+    FAILS(failure_of(ranks[1].comm), ncclRemoteError, "aborted the communicator");
+    FAILS(post_sum(&ranks[1], ranks[1].comm), ncclRemoteError, "rank 0");
+    close_all(ranks);
+
+    /* One kernel is queued behind another's, and one group aborts both. */
+    OK(ncclCommInitAll(comms, 2, (int[]){0, 0}));
+    open_all(ranks, NULL);
+    OK(post_sum(ranks, ranks->comm));
+    OK(post_sum(ranks, comms[0]));
+    OK(ncclGroupStart());
+    OK(ncclCommAbort(comms[0]));
+    OK(ncclCommAbort(ranks->comm));
+    OK(ncclGroupEnd());
+    CU(cuStreamSynchronize(ranks->stream));
+    ranks->comm = NULL;
+    OK(ncclCommDestroy(comms[1]));
+    close_all(ranks);
+}
+
+/* All go on after a mismatch, by a revoke and a split. Then two go on by a shrink. */
+void test_recovery(void)
+{
+    rank ranks[RANKS];
+    ncclComm_t teams[RANKS];
+    ncclConfig_t config = nonblocking();
+    open_all(ranks, &config);
+    OK(ncclGroupStart());
+    EACH(r, ranks)
+    {
+        OK(ncclAllReduce(r->send, r->recv, 1 + r->number, ncclInt, ncclSum, r->comm, r->stream));
+    }
+    OK(ncclGroupEnd());
+    FAILS(failure_of(ranks->comm), ncclInvalidUsage, "count");
+
+    FAILS(ncclCommRevoke(ranks->comm, 1), ncclInvalidArgument, "flags");
+    EACH(r, ranks) { GIVES(ncclCommRevoke(r->comm, NCCL_REVOKE_DEFAULT), ncclInProgress); }
+    EACH(r, ranks)
+    {
+        OK(settled(r->comm));
+        CU(cuStreamQuery(r->stream));
+        FAILS(post_sum(r, r->comm), ncclInvalidUsage, "revoked");
+        FAILS(ncclCommFinalize(r->comm), ncclInvalidUsage, "revoked");
+    }
+    EACH(r, ranks) { GIVES(ncclCommSplit(r->comm, 0, 0, &teams[r->number], NULL), ncclInProgress); }
+    EACH(r, ranks) { OK(settled(r->comm)); }
+    EACH(r, ranks)
+    {
+        OK(ncclCommDestroy(r->comm));
+        r->comm = teams[r->number];
+    }
+    sum_all(ranks);
+
+    /* Rank 1 is late for good. */
+    for (int i = 0; i < RANKS; i += 2)
+        OK(post_sum(&ranks[i], ranks[i].comm));
+    for (int i = 0; i < RANKS; i += 2)
+        GIVES(ncclCommShrink(ranks[i].comm, (int[]){1}, 1, &teams[i], NULL, NCCL_SHRINK_ABORT),
+              ncclInProgress);
+    for (int i = 0; i < RANKS; i += 2)
+        OK(settled(ranks[i].comm));
+    for (int i = 0; i < RANKS; i += 2)
+        OK(post_sum(&ranks[i], teams[i]));
+    for (int i = 0; i < RANKS; i += 2)
+        check_sum(&ranks[i], 5);
+    CHECK(post_sum(ranks, ranks->comm) != ncclSuccess && state_of(ranks->comm) != ncclSuccess);
+    for (int i = 0; i < RANKS; i += 2)
+        OK(ncclCommDestroy(teams[i]));
+    close_all(ranks);
+}
+
+/* Each rank makes the ID for itself, and rank 1 dies. */
+static void run_process(int number)
+{
+    rank r;
+    ncclUniqueId id;
+    ncclComm_t smaller;
+    rank_open(&r, number);
+    OK(ncclGetUniqueId(&id));
+    if (number == 0)
+        nap(0.1);
+    OK(ncclCommInitRank(&r.comm, RANKS, id, number));
+    OK(post_sum(&r, r.comm));
+    check_sum(&r, ~0u);
+
+    /* Rank 1 hears from both, so they have finished the sum. */
+    OK(ncclReduce(r.send, r.recv, 1, ncclInt, ncclSum, 1, r.comm, r.stream));
+    CU(cuStreamSynchronize(r.stream));
+    if (number == 1)
+        raise(SIGKILL);
+
+    const ncclResult_t posted = post_sum(&r, r.comm);
+    CHECK(posted == ncclSuccess || posted == ncclRemoteError);
+    FAILS(failure_of(r.comm), ncclRemoteError, "rank 1");
+    OK(ncclCommShrink(r.comm, (int[]){1}, 1, &smaller, NULL, NCCL_SHRINK_DEFAULT));
+    OK(state_of(r.comm));
+    OK(ncclCommFinalize(r.comm));
+    OK(ncclCommDestroy(r.comm));
+    OK(post_sum(&r, smaller));
+    check_sum(&r, 5);
+    OK(ncclCommDestroy(smaller));
+    rank_close(&r);
+}
+
+/* A socket that is bound, and does not listen, keeps the port from other programs. */
+static void choose_address(void)
+{
+    struct sockaddr_in at = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t bytes = sizeof at;
+    char text[32];
+    const int fd = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0);
+    CHECK(bind(fd, (struct sockaddr *)&at, bytes) == 0);
+    CHECK(getsockname(fd, (struct sockaddr *)&at, &bytes) == 0);
+    snprintf(text, sizeof text, "127.0.0.1:%d", ntohs(at.sin_port));
+    setenv("NCCL_COMM_ID", text, 1);
+}
+
+void test_processes(void)
+{
+    pid_t children[RANKS];
+    choose_address();
+    for (int number = 0; number < RANKS; number++) {
+        children[number] = fork();
+        CHECK(children[number] >= 0);
+        if (children[number] == 0) {
+            prctl(PR_SET_PDEATHSIG, SIGKILL);
+            run_process(number);
+            exit(0);
+        }
+    }
+    for (int i = 0, status; i < RANKS; i++) {
+        const pid_t child = wait(&status);
+        CHECK(child == children[1] ? WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL
+                                   : status == 0);
+    }
+}

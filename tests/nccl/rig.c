@@ -1,0 +1,166 @@
+/* A program written for NCCL. It runs one case, or with no argument lists them. */
+#include "rig.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+void check(bool holds, const char *text, const char *file, int line)
+{
+    if (holds)
+        return;
+    fprintf(stderr, "%s:%d: failed: %s\n", file, line, text);
+    _exit(1);
+}
+
+void expect(ncclResult_t got, ncclResult_t wanted, const char *words, const char *text,
+            const char *file, int line)
+{
+    const bool holds = got == wanted && strstr(ncclGetLastError(NULL), words);
+    if (!holds)
+        fprintf(stderr, "got %s (%s), not %s (%s)\n", ncclGetErrorString(got),
+                ncclGetLastError(NULL), ncclGetErrorString(wanted), words);
+    check(holds, text, file, line);
+}
+
+void nap(double seconds) { nanosleep(&(struct timespec){.tv_nsec = (long)(1e9 * seconds)}, NULL); }
+
+void use(const rank *r)
+{
+    CUdevice device;
+    CUcontext context;
+    CU(cuDeviceGet(&device, r->device));
+    CU(cuDevicePrimaryCtxRetain(&context, device));
+    CU(cuCtxSetCurrent(context));
+}
+
+void rank_open(rank *r, int number)
+{
+    int devices = 1;
+    CU(cuInit(0));
+    CU(cuDeviceGetCount(&devices));
+    *r = (rank){.number = number, .device = number % devices};
+    use(r);
+    CU(cuStreamCreate(&r->stream, CU_STREAM_NON_BLOCKING));
+    OK(ncclMemAlloc((void **)&r->send, ROOM * sizeof(int)));
+    OK(ncclMemAlloc((void **)&r->recv, ROOM * sizeof(int)));
+    fill(r, r->send, ROOM);
+}
+
+void rank_close(const rank *r)
+{
+    OK(ncclMemFree(r->send));
+    OK(ncclMemFree(r->recv));
+    CU(cuStreamDestroy(r->stream));
+}
+
+void open_all(rank *ranks, ncclConfig_t *config)
+{
+    ncclUniqueId id;
+    OK(ncclGetUniqueId(&id));
+    OK(ncclGroupStart());
+    EACH(r, ranks)
+    {
+        rank_open(r, (int)(r - ranks));
+        OK(config ? ncclCommInitRankConfig(&r->comm, RANKS, id, r->number, config)
+                  : ncclCommInitRank(&r->comm, RANKS, id, r->number));
+    }
+    GIVES(ncclGroupEnd(), config && config->blocking == 0 ? ncclInProgress : ncclSuccess);
+    EACH(r, ranks) { OK(settled(r->comm)); }
+}
+
+void close_all(rank *ranks)
+{
+    OK(ncclGroupStart());
+    EACH(r, ranks) { OK(ncclCommDestroy(r->comm)); }
+    OK(ncclGroupEnd());
+    EACH(r, ranks) { rank_close(r); }
+}
+
+void fill(const rank *r, int *to, int count)
+{
+    int values[ROOM];
+    for (int i = 0; i < count; i++)
+        values[i] = element(r->number, i);
+    use(r);
+    CU(cuMemcpyHtoD((CUdeviceptr)to, values, count * sizeof *values));
+    CU(cuStreamSynchronize(NULL));
+}
+
+const int *fetch(const rank *r, const int *from)
+{
+    static int values[ROOM];
+    use(r);
+    CU(cuStreamSynchronize(r->stream));
+    CU(cuMemcpyDtoH(values, (CUdeviceptr)from, sizeof values));
+    return values;
+}
+
+ncclResult_t post_sum(const rank *r, ncclComm_t comm)
+{
+    return ncclAllReduce(r->send, r->recv, 1, ncclInt, ncclSum, comm, r->stream);
+}
+
+void check_sum(const rank *r, unsigned members)
+{
+    int sum = 0;
+    for (int number = 0; number < RANKS; number++)
+        sum += members >> number & 1 ? element(number, 0) : 0;
+    CHECK(*fetch(r, r->recv) == sum);
+}
+
+void sum_all(rank *ranks)
+{
+    EACH(r, ranks) { fill(r, r->recv, 1); }
+    OK(ncclGroupStart());
+    EACH(r, ranks) { OK(post_sum(r, r->comm)); }
+    OK(ncclGroupEnd());
+    EACH(r, ranks) { check_sum(r, ~0u); }
+}
+
+ncclResult_t state_of(ncclComm_t comm)
+{
+    ncclResult_t state = ncclNumResults;
+    OK(ncclCommGetAsyncError(comm, &state));
+    return state;
+}
+
+static ncclResult_t state_after(ncclComm_t comm, ncclResult_t passing)
+{
+    ncclResult_t state;
+    while ((state = state_of(comm)) == passing)
+        nap(0.001);
+    return state;
+}
+
+ncclResult_t settled(ncclComm_t comm) { return state_after(comm, ncclInProgress); }
+ncclResult_t failure_of(ncclComm_t comm) { return state_after(comm, ncclSuccess); }
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {{"collectives", test_collectives},
+                 {"groups", test_groups},
+                 {"device-api", test_device_api},
+                 {"configs", test_configs},
+                 {"nonblocking", test_nonblocking},
+                 {"threads", test_threads},
+                 {"aborts", test_aborts},
+                 {"recovery", test_recovery},
+                 {"processes", test_processes},
+                 {"settings", test_settings},
+                 {"no-gpu", test_no_gpu}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        if (argc == 1) {
+            puts(cases[i].name);
+        } else if (strcmp(argv[1], cases[i].name) == 0) {
+            cases[i].run();
+            return 0;
+        }
+    }
+    return argc == 1 ? 0 : 2;
+}

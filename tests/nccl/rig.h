@@ -1,0 +1,78 @@
+/* What the drop-in's tests share. They know NCCL only by the toolkit's own header. */
+#ifndef RLX_TESTS_NCCL_RIG_H
+#define RLX_TESTS_NCCL_RIG_H
+
+#include <cuda.h>
+#include <nccl.h>
+#include <stdbool.h>
+
+#define CHECK(condition) check(condition, #condition, __FILE__, __LINE__)
+#define CU(call) CHECK((call) == CUDA_SUCCESS)
+
+/* That a call gives `wanted`, and that the last error then holds `words`. */
+#define FAILS(call, wanted, words) expect(call, wanted, words, #call, __FILE__, __LINE__)
+#define GIVES(call, wanted) FAILS(call, wanted, "")
+#define OK(call) GIVES(call, ncclSuccess)
+
+void check(bool holds, const char *text, const char *file, int line);
+void expect(ncclResult_t got, ncclResult_t wanted, const char *words, const char *text,
+            const char *file, int line);
+
+enum { RANKS = 3, COUNT = 1000, ROOM = RANKS * COUNT };
+
+typedef struct {
+    int number, device;
+    ncclComm_t comm;
+    CUstream stream;
+    int *send, *recv; /* ROOM elements each */
+} rank;
+
+#define EACH(r, ranks) for (rank * (r) = (ranks); (r) < (ranks) + RANKS; (r)++)
+
+/* A stream and buffers, but no communicator. Ranks share GPUs where there are too few. */
+void rank_open(rank *r, int number);
+void rank_close(const rank *r);
+
+/* Makes the rank's GPU current, as cudaSetDevice does. */
+void use(const rank *r);
+
+/* These two also make and destroy the communicators, in one group. `config` may be NULL. */
+void open_all(rank *ranks, ncclConfig_t *config);
+void close_all(rank *ranks);
+
+/* Element i of what rank `number` sends. */
+static inline int element(int number, int i) { return (number + 1) * 10000 + i; }
+
+/* Puts the rank's elements at `to`. */
+void fill(const rank *r, int *to, int count);
+
+/* Waits for the rank's stream and the default one. The copy lasts until the next call. */
+const int *fetch(const rank *r, const int *from);
+
+/* Queues a sum of one element on `comm`, and checks that it was of the ranks in the mask. */
+ncclResult_t post_sum(const rank *r, ncclComm_t comm);
+void check_sum(const rank *r, unsigned members);
+
+/* Both for all ranks, on their own communicators. */
+void sum_all(rank *ranks);
+
+/* What ncclCommGetAsyncError says: now, once it is not ncclInProgress, and once it is a failure. */
+ncclResult_t state_of(ncclComm_t comm);
+ncclResult_t settled(ncclComm_t comm);
+ncclResult_t failure_of(ncclComm_t comm);
+
+void nap(double seconds);
+
+void test_collectives(void);
+void test_groups(void);
+void test_device_api(void);
+void test_configs(void);
+void test_nonblocking(void);
+void test_threads(void);
+void test_aborts(void);
+void test_recovery(void);
+void test_processes(void);
+void test_settings(void);
+void test_no_gpu(void);
+
+#endif
