@@ -20,3 +20,12 @@ foreach(path all_reduce all_gather reduce_scatter broadcast reduce alltoall gath
   add_dependencies(perf ${name}_perf)
   set_property(GLOBAL APPEND PROPERTY RLX_PROGRAMS ${name}_perf)
 endforeach()
+
+# It has a kernel of its own and links the driver, so it needs the toolkit.
+if(RLX_HAVE_CUDA AND TARGET CUDA::cuda_driver)
+  add_executable(gpu_perf gpu/limits.c)
+  rlx_embed_kernel(gpu_perf perf_busy_image gpu/busy.cu)
+  target_link_libraries(gpu_perf PRIVATE rlx_perf CUDA::cuda_driver)
+  set_target_properties(gpu_perf PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/perf)
+  add_dependencies(perf gpu_perf)
+endif()

@@ -2,9 +2,20 @@
 
 import re
 
-from support import PROGRAMS, REDUCTIONS, SIMULATED_GPU, ProgramTest, corrupted, main, perf
+from support import (
+    BUILD,
+    PROGRAMS,
+    REDUCTIONS,
+    SIMULATED_GPU,
+    ProgramTest,
+    corrupted,
+    main,
+    perf,
+    run,
+)
 
 SMALL = "-b 48 -e 48K -f 1024"
+GPU_PERF = BUILD / "perf" / "gpu_perf"
 
 
 def gpu_perf(program, flags, **env):
@@ -72,6 +83,18 @@ class GpuTest(ProgramTest):
         result = gpu_perf("all_gather", "-g 2 -b 80 -e 80", **corrupted("idle"))
         self.refused(result, "elements were wrong")
         self.assertEqual(result.rows[0].out_of_place.wrong, 40)
+
+    def test_gpu_perf_runs_and_shows_no_simulated_figure(self):
+        result = run([GPU_PERF, "4096", "1"], {**SIMULATED_GPU, "SIMGPU_DEVICES": "1"})
+        self.assertEqual(result.status, 0, result.err)
+        rows = [line.split() for line in result.out.splitlines() if not line.startswith("#")]
+        self.assertEqual([row[0] for row in rows[:8]], "2 4 8 2 4 8 16 32".split())
+        self.assertEqual({figure for row in rows for figure in row[1:]}, {"-"})
+
+    def test_gpu_perf_refuses_wrong_results_and_arguments(self):
+        idle = {**SIMULATED_GPU, **corrupted("idle")}
+        self.refused(run([GPU_PERF, "4096", "1"], idle), "element 0 of rank 0 is 1, not 3")
+        self.refused(run([GPU_PERF, "4K"], SIMULATED_GPU), "usage: gpu_perf")
 
     def test_device_memory_against_the_setting(self):
         result = gpu_perf("all_reduce", "--mem device", RLX_DEVICE="none")

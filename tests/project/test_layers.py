@@ -16,6 +16,7 @@ MAY_INCLUDE = {
     "src/device/": ["src/base/", "src/algos/schedule.h", "src/algos/walk.h"],
     "src/transport/": ["src/base/", "src/device/driver.h"],
     "src/host/": ["src/base/", "src/algos/", "src/device/", "src/transport/"],
+    "perf/gpu/": ["perf/", "src/device/kernel/target.cuh"],
     "perf/": [],
     "tools/": [],
     "examples/": [],

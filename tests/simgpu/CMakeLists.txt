@@ -41,3 +41,4 @@ elseif(RLX_SANITIZE MATCHES address)
 endif()
 
 simgpu_add_kernel(simgpu ${PROJECT_SOURCE_DIR}/src/device/kernel/collective.cu)
+simgpu_add_kernel(simgpu ${PROJECT_SOURCE_DIR}/perf/gpu/busy.cu)
