@@ -14,6 +14,7 @@ list(TRANSFORM RLX_KERNEL_ARCHS PREPEND --arch= OUTPUT_VARIABLE archs)
 
 rlx_add_test(kernel.ptx LABELS ptx
              COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.py --ptxas ${RLX_PTXAS} ${archs}
+                     --bulk-loops 4 --packet-loops 3 # a copy, and sums of float, half and bfloat16
                      -- ${nvcc} ${PROJECT_SOURCE_DIR}/src/device/kernel/collective.cu)
 rlx_add_test(kernel.checker LABELS ptx TIMEOUT 120
              COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/test_check_ptx.py ${RLX_PTXAS} ${nvcc})

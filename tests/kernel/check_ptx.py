@@ -1,6 +1,6 @@
-"""Checks what the simulated GPU cannot see in a kernel: scopes, caches, widths and stack.
+"""Checks what the simulated GPU cannot see in a kernel: scopes, caches, widths, overlap, stack.
 
-Usage: check_ptx.py --ptxas PATH [--arch NN]... -- NVCC FLAG... SOURCE
+Usage: check_ptx.py --ptxas PATH [--arch NN]... [--bulk-loops N] [--packet-loops N] -- NVCC FLAG... SOURCE
 """
 
 from __future__ import annotations
@@ -34,13 +34,43 @@ REQUIRED = {
 }
 
 
-def instructions(ptx: str) -> Iterator[str]:
-    """Yields each instruction's name with its qualifiers, such as ld.global.u64."""
+# For each kind of hot loop: its load, and how many of them it issues before it uses any.
+HOT_LOOPS = {"bulk": (r"ld\.global" + WIDE, 8), "packet": (r"ld\.relaxed\.sys\.global" + WIDE, 16)}
+
+
+def statements(ptx: str) -> Iterator[tuple[str, str]]:
+    """Yields each instruction's name with its qualifiers, such as ld.global.u64, and operands."""
     code = re.sub(r"//[^\n]*|/\*.*?\*/", "", ptx, flags=re.DOTALL)
-    for statement in re.split(r"[;{}\n]", code):
-        found = re.match(r"\s*(?:[\w$]+:\s+)?(?:@!?[%\w]+\s+)?([a-z][\w.:]*)(?:\s|$)", statement)
+    for statement in re.split(r"[;\n]", re.sub(r"[{}]", " ", code)):
+        found = re.match(r"\s*(?:[\w$]+:\s+)?(?:@!?[%\w]+\s+)?([a-z][\w.:]*)(\s.*|$)", statement)
         if found:
-            yield found[1]
+            yield found[1], found[2]
+
+
+def loads_in_flight(ptx: str, load: str) -> Iterator[int]:
+    """Yields the length of each run of such loads with no branch in it, and no use of one."""
+    count = 0
+    awaited: set[str] = set()
+    for instruction, operands in statements(ptx):
+        if re.fullmatch(load, instruction):
+            count += 1
+            awaited.update(re.findall(r"%\w+", operands.partition("[")[0]))
+        elif instruction.startswith("bra") or awaited.intersection(
+            re.findall(r"%\w+", operands.partition(",")[2])
+        ):
+            yield count
+            count, awaited = 0, set()
+
+
+def check_hot_loops(ptx: str, wanted: dict[str, int]) -> list[str]:
+    """Returns what is wrong if there are fewer hot loops of some kind than `wanted`."""
+    problems = []
+    for kind, loops in wanted.items():
+        load, least = HOT_LOOPS[kind]
+        found = sum(count >= least for count in loads_in_flight(ptx, load))
+        if found < loops:
+            problems.append(f"{found} of {loops} {kind} loops have {least} loads in flight")
+    return problems
 
 
 def objection(instruction: str) -> str | None:
@@ -64,7 +94,7 @@ def objection(instruction: str) -> str | None:
 
 def check_ptx(ptx: str) -> list[str]:
     """Returns what is wrong with the PTX."""
-    counts = Counter(instructions(ptx))
+    counts = Counter(instruction for instruction, _ in statements(ptx))
     problems = [
         f"{instruction} ({count} in all): {why}"
         for instruction, count in sorted(counts.items())
@@ -96,7 +126,9 @@ def run(command: Sequence[str]) -> str:
     return done.stdout
 
 
-def check_kernel(nvcc: Sequence[str], ptxas: str, archs: Sequence[str]) -> list[str]:
+def check_kernel(
+    nvcc: Sequence[str], ptxas: str, archs: Sequence[str], loops: dict[str, int]
+) -> list[str]:
     """Compiles to PTX once, assembles that for each architecture, and returns what is wrong."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         ptx = Path(folder, "kernel.ptx")
@@ -106,7 +138,7 @@ def check_kernel(nvcc: Sequence[str], ptxas: str, archs: Sequence[str]) -> list[
             cubin = str(Path(folder, f"{arch}.cubin"))
             return run([ptxas, "-v", "--fmad=false", f"-arch=sm_{arch}", "-o", cubin, str(ptx)])
 
-        problems = check_ptx(ptx.read_text())
+        problems = check_ptx(ptx.read_text()) + check_hot_loops(ptx.read_text(), loops)
         for arch, report in zip(archs, pool.map(assemble, archs)):
             for usage in re.findall(r"Used .*", report):
                 print(f"sm_{arch}: {usage}")
@@ -118,10 +150,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ptxas", required=True)
     parser.add_argument("--arch", action="append")
+    for kind in HOT_LOOPS:
+        parser.add_argument(f"--{kind}-loops", type=int, default=0)
     parser.add_argument("nvcc", nargs="+")
     options = parser.parse_args()
 
-    problems = check_kernel(options.nvcc, options.ptxas, options.arch or [PTX_ARCH])
+    loops = {kind: getattr(options, f"{kind}_loops") for kind in HOT_LOOPS}
+    problems = check_kernel(options.nvcc, options.ptxas, options.arch or [PTX_ARCH], loops)
     for problem in problems:
         print(f"error: {problem}")
     return 1 if problems else 0

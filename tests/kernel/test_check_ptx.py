@@ -8,7 +8,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from check_ptx import PTX_ARCH, check_ptx, check_resources, run
+from check_ptx import PTX_ARCH, check_hot_loops, check_ptx, check_resources, run
 
 HERE = Path(__file__).parent
 SAMPLE = str(HERE / "sample.cu")
@@ -49,6 +49,20 @@ class EditedPtx(unittest.TestCase):
 
     def test_comments_are_not_instructions(self) -> None:
         self.assertEqual(check_ptx(self.ptx + "// ret; trap;\n/*\ntrap;\n*/"), [])
+
+
+class HotLoops(unittest.TestCase):
+    def check(self, in_the_middle: str) -> list[str]:
+        loads = [f"{{ @p ld.global.v2.u64 {{%a{i}, %b{i}}}, [%at]; }}" for i in range(8)]
+        loop = [*loads[:4], in_the_middle, *loads[4:], "add.f32 %sum, %sum, %b7;"]
+        return check_hot_loops("\n".join(loop), {"bulk": 1})
+
+    def test_other_work_may_lie_between_the_loads(self) -> None:
+        self.assertEqual(self.check("add.s64 %at, %at, 16;"), [])
+
+    def test_a_use_or_a_branch_may_not(self) -> None:
+        for middle in ("add.f32 %sum, %sum, %b2;", "@%p1 bra $L__next;"):
+            self.assertEqual(self.check(middle), ["0 of 1 bulk loops have 8 loads in flight"])
 
 
 class Resources(unittest.TestCase):

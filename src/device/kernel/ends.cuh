@@ -33,12 +33,13 @@ template <class F, int Packs> RLX_DEVICE void unpack(const Pack *packs, typename
 
 /* Thread t takes packs t, t + threads and so on, so that a warp's accesses are contiguous. */
 template <int Packs>
-RLX_DEVICE void load_tile(Pack (&tile)[Packs], Address at, uint32_t first, uint32_t end)
+RLX_DEVICE void load_tile(Pack (&tile)[Packs], Address at, uint32_t first, uint32_t end,
+                          Pack beyond = {})
 {
     RLX_UNROLL
     for (int u = 0; u < Packs; u++) {
         const uint32_t offset = first + u * thread_count() * pack_bytes;
-        tile[u] = offset < end ? load_pack(at + offset) : Pack{0, 0};
+        tile[u] = load_pack_if(offset < end, at + offset, beyond);
     }
 }
 
@@ -61,13 +62,21 @@ RLX_DEVICE void store_tile(const Move &m, const Pack (&tile)[Packs], uint32_t fi
 struct Fetch {
     Pack first = {}, second = {};
 
-    template <bool Aligned> RLX_DEVICE void begin(const MoveEnd &e, uint32_t offset, unsigned bytes)
+    /* For a whole, aligned pack. It has no branch, so that many can be begun at once. */
+    RLX_DEVICE void begin_if(bool wanted, const MoveEnd &e, uint32_t offset)
+    {
+        const Address at = e.at + (offset << e.packets);
+        first = load_relaxed_pair_if(wanted, at);
+        second = load_relaxed_pair_if(wanted & e.packets, at + pack_bytes);
+    }
+
+    RLX_DEVICE void begin(const MoveEnd &e, uint32_t offset, unsigned bytes)
     {
         if (e.packets) {
             first = load_relaxed_pair(e.at + 2 * offset);
             second = load_relaxed_pair(e.at + 2 * offset + pack_bytes);
         } else {
-            first = Aligned ? load_pack(e.at + offset) : load_any(e.at + offset, bytes);
+            first = load_any(e.at + offset, bytes);
         }
     }
 

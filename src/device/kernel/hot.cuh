@@ -68,13 +68,8 @@ template <class F> RLX_DEVICE void sum_bulk(const Move &m, uint32_t end)
         RLX_NO_UNROLL
         for (unsigned s = 0; s < nsrc; s += 2) {
             const Address one_at = m.ends[s].at, other_at = m.ends[s + 1].at;
-            const bool has_other = s + 1 < nsrc;
             load_tile(one, one_at, first, end);
-            load_tile(other, other_at, first, has_other ? end : 0);
-            /* With a branch here, the assembler may put the second tile's loads behind it. */
-            RLX_UNROLL
-            for (int u = 0; u < packs; u++)
-                other[u] = has_other ? other[u] : negative_zeros<F>();
+            load_tile(other, other_at, first, s + 1 < nsrc ? end : 0, negative_zeros<F>());
             sum.add(one);
             sum.add(other);
         }
@@ -98,8 +93,7 @@ template <class F> RLX_DEVICE bool sum_packets(const Move &m, uint32_t end, cons
         Fetch fetches[RLX_MAX_ENDS];
         RLX_UNROLL
         for (unsigned s = 0; s < RLX_MAX_ENDS; s++)
-            if (s < nsrc)
-                fetches[s].begin<true>(m.ends[s], offset, pack_bytes);
+            fetches[s].begin_if(s < nsrc, m.ends[s < nsrc ? s : 0], offset);
         RLX_UNROLL
         for (unsigned s = 0; s < RLX_MAX_ENDS; s++) {
             if (s >= nsrc)

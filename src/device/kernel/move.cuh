@@ -117,7 +117,7 @@ RLX_DEVICE bool move_general(const Move &m, unsigned op, typename F::Acc share, 
         for (unsigned s = wide_src; s <= nsrc; s++, current = ahead) {
             Acc values[count];
             if (s < nsrc)
-                ahead.begin<false>(m.ends[s], offset, bytes);
+                ahead.begin(m.ends[s], offset, bytes);
             if (s == 0)
                 continue;
             if (s == wide_src) {

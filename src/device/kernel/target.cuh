@@ -62,6 +62,17 @@ RLX_DEVICE Pack load_pack(Address at)
     return p;
 }
 
+/* Gives `otherwise` unless it is `wanted`. With no branch between them, the compiler cannot pull a
+ * run of these apart. */
+RLX_DEVICE Pack load_pack_if(bool wanted, Address at, Pack otherwise)
+{
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u64 {%0, %1}, [%2]; }"
+                 : "+l"(otherwise.lo), "+l"(otherwise.hi)
+                 : "l"(at), "r"(unsigned{wanted})
+                 : "memory");
+    return otherwise;
+}
+
 RLX_DEVICE void store_pack(Address at, Pack p)
 {
     asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(p.lo), "l"(p.hi) : "memory");
@@ -100,6 +111,18 @@ RLX_DEVICE Pack load_relaxed_pair(Address at)
                  : "=l"(p.lo), "=l"(p.hi)
                  : "l"(at)
                  : "memory");
+    return p;
+}
+
+/* As load_pack_if(), with zeros otherwise. */
+RLX_DEVICE Pack load_relaxed_pair_if(bool wanted, Address at)
+{
+    Pack p = {0, 0};
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+        : "+l"(p.lo), "+l"(p.hi)
+        : "l"(at), "r"(unsigned{wanted})
+        : "memory");
     return p;
 }
 

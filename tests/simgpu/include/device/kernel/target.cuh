@@ -80,6 +80,11 @@ inline Pack load_pack(Address at)
     return {pair[0], pair[1]};
 }
 
+inline Pack load_pack_if(bool wanted, Address at, Pack otherwise)
+{
+    return wanted ? load_pack(at) : otherwise;
+}
+
 inline void store_pack(Address at, Pack p)
 {
     uint64_t *pair = simulated::words(at, 2, simgpu::Access::store);
@@ -115,6 +120,11 @@ inline Pack load_relaxed_pair(Address at)
     const uint64_t *pair = simulated::words(at, 2, simgpu::Access::poll);
     return {__atomic_load_n(&pair[0], __ATOMIC_RELAXED),
             __atomic_load_n(&pair[1], __ATOMIC_RELAXED)};
+}
+
+inline Pack load_relaxed_pair_if(bool wanted, Address at)
+{
+    return wanted ? load_relaxed_pair(at) : Pack{0, 0};
 }
 
 inline void store_relaxed_pair(Address at, Pack p)
