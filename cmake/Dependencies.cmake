@@ -1,4 +1,4 @@
-# Finds the optional dependencies, and sets RLX_HAVE_CUDA, _UCX, _MPI and _GTEST.
+# Finds the optional dependencies, and sets RLX_HAVE_CUDA, _UCX, _HWLOC, _MPI and _GTEST.
 
 find_package(Threads REQUIRED)
 
@@ -27,6 +27,23 @@ if(RLX_WITH_UCX)
     if(ucx_version VERSION_GREATER_EQUAL 1.13)
       set(RLX_HAVE_UCX ON)
       set(ucx_found "${ucx_version}, ${RLX_UCX_INCLUDE_DIR}")
+    endif()
+  endif()
+endif()
+
+# Likewise. Its generated header may lie apart, in the folder for the target's architecture.
+set(RLX_HAVE_HWLOC OFF)
+set(hwloc_found "no: rings, memory and network devices ignore the machine's topology")
+if(RLX_WITH_HWLOC)
+  find_path(RLX_HWLOC_INCLUDE_DIR hwloc.h DOC "The folder with hwloc's headers")
+  find_file(RLX_HWLOC_CONFIG hwloc/autogen/config.h HINTS ${RLX_HWLOC_INCLUDE_DIR})
+  if(RLX_HWLOC_INCLUDE_DIR AND RLX_HWLOC_CONFIG)
+    file(STRINGS ${RLX_HWLOC_CONFIG} hwloc_version REGEX "^#define HWLOC_VERSION ")
+    string(REGEX MATCH "[0-9]+\\.[0-9]+" hwloc_version "${hwloc_version}")
+    set(hwloc_found "no: '${hwloc_version}' is not 2.1 or a later 2.x")
+    if(hwloc_version VERSION_GREATER_EQUAL 2.1 AND hwloc_version VERSION_LESS 3)
+      set(RLX_HAVE_HWLOC ON)
+      set(hwloc_found "${hwloc_version}, ${RLX_HWLOC_INCLUDE_DIR}")
     endif()
   endif()
 endif()
@@ -65,5 +82,6 @@ endif()
 message(STATUS "rlx ${PROJECT_VERSION}, ${CMAKE_BUILD_TYPE}")
 message(STATUS "  CUDA toolkit: ${cuda_found}")
 message(STATUS "  UCX:          ${ucx_found}")
+message(STATUS "  hwloc:        ${hwloc_found}")
 message(STATUS "  MPI:          ${mpi_found}")
 message(STATUS "  GoogleTest:   ${gtest_found}")

@@ -2,6 +2,7 @@
 
 option(RLX_WITH_CUDA "Build the GPU executor if the CUDA toolkit is found" ON)
 option(RLX_WITH_UCX "Build the UCX network if its headers are found" ON)
+option(RLX_WITH_HWLOC "Follow the machine's topology if hwloc's headers are found" ON)
 option(RLX_WITH_MPI "Let the benchmarks and examples use MPI if it is found" ON)
 option(RLX_BUILD_PROGRAMS "Build the benchmarks, tools and examples" ${PROJECT_IS_TOP_LEVEL})
 option(RLX_BUILD_TESTS "Build the simulated GPU and, with GoogleTest, the tests"

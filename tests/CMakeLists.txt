@@ -33,7 +33,7 @@ function(rlx_add_gtest name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
 endfunction()
 
-foreach(folder support fold algos unit api life control failures net cluster driver kernel programs
+foreach(folder support fold algos unit api life control failures net cluster machine driver kernel programs
                nccl project)
   add_subdirectory(${folder})
 endforeach()

@@ -28,6 +28,18 @@ typedef struct {
 
 RLX_API rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info);
 
+/** What the machine's topology suggests for a rank. */
+typedef struct {
+    size_t size;
+    const char *source; /**< Where the topology came from, or why there is none. */
+    int position; /**< Rings take a node's ranks in rising order of this; -1 if it is unknown. */
+    int numaNode; /**< The nearest, or -1 if none is nearer than the rest. */
+    char interfaceName[72], rdmaPort[72]; /**< Empty if none is better than the rest. */
+} rlxPlacement_t;
+
+/** For a rank on GPU `device`, or with RLX_DEVICE_NONE for the first on this thread's cores. */
+RLX_API rlxResult_t rlxGetPlacement(int device, rlxPlacement_t *placement);
+
 /** Load UCX, and give its version. Without it this still succeeds, with "", and
  * rlxGetLastError(NULL) says why. */
 RLX_API rlxResult_t rlxGetUcxVersion(const char **version);

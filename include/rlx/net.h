@@ -56,6 +56,10 @@ typedef struct {
 
     /** For close() to ask while it waits: not 0 once the job has failed. It may be NULL. */
     int (*abandoned)(void *user);
+
+    /** The interface and the RDMA port ("mlx5_0:1") that the machine's topology suggests for this
+     * rank. Either is NULL if none is better than the rest. */
+    const char *nearInterface, *nearPort;
 } rlxNetSetup_t;
 
 struct rlxNet {

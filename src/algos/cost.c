@@ -39,13 +39,8 @@ rlx_prices rlx_cost_prices(const rlx_topology *topology)
 
 rlx_problem rlx_problem_make(const rlx_layout *layout, uint64_t bytes)
 {
-    bool in_runs = true;
-    for (int node = 0; node < layout->nodes && in_runs; node++) {
-        const int last = layout->first[node + 1] - 1;
-        in_runs = layout->order[last] == last;
-    }
     return (rlx_problem){(double)bytes,  layout->nranks, layout->nodes,
-                         layout->fewest, layout->most,   in_runs};
+                         layout->fewest, layout->most,   layout->in_runs};
 }
 
 /* Exact where the widest cuts fall between nodes. Where they split nodes, that adds about one, and

@@ -3,6 +3,7 @@
 #include "base/error.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
     uint64_t key;
@@ -35,28 +36,41 @@ static void fill(rlx_layout *l, entry *entries)
         l->position[rank] = i;
     }
     l->first[l->nodes] = l->fewest = l->nranks;
+    l->in_runs = true;
+    for (int i = 0; i < l->nranks; i++)
+        l->in_runs &= l->order[i] == i;
     for (int node = 0; node < l->nodes; node++) {
         l->fewest = (int)rlx_min(l->fewest, rlx_layout_size(l, node));
         l->most = (int)rlx_max(l->most, rlx_layout_size(l, node));
     }
 }
 
-/* Without `keys`, each run of `run` ranks is a node. */
-static rlxResult_t make(rlx_layout *layout, int nranks, const uint64_t *keys, int run)
+/* Gives the layout its tables, and returns room to sort the ranks in, to be freed; or NULL. */
+static entry *allocate(rlx_layout *layout, int nranks)
 {
     const size_t n = nranks;
     entry *entries = malloc(n * sizeof *entries);
     int *tables = entries ? calloc(4 * n + 1, sizeof *tables) : NULL;
     *layout = (rlx_layout){0};
-    if (tables) {
-        *layout =
-            (rlx_layout){nranks, .node_of = tables, tables + n, tables + 2 * n, tables + 3 * n};
-        for (int rank = 0; rank < nranks; rank++)
-            entries[rank] = (entry){keys ? keys[rank] : (uint64_t)(rank / run), rank};
-        fill(layout, entries);
+    if (!tables) {
+        free(entries);
+        return NULL;
     }
+    *layout = (rlx_layout){nranks, .node_of = tables, tables + n, tables + 2 * n, tables + 3 * n};
+    return entries;
+}
+
+/* Without `keys`, each run of `run` ranks is a node. */
+static rlxResult_t make(rlx_layout *layout, int nranks, const uint64_t *keys, int run)
+{
+    entry *entries = allocate(layout, nranks);
+    if (!entries)
+        return RLX_NO_MEMORY("the list of ranks");
+    for (int rank = 0; rank < nranks; rank++)
+        entries[rank] = (entry){keys ? keys[rank] : (uint64_t)(rank / run), rank};
+    fill(layout, entries);
     free(entries);
-    return tables ? rlxSuccess : RLX_NO_MEMORY("the list of ranks");
+    return rlxSuccess;
 }
 
 rlxResult_t rlx_layout_make(rlx_layout *layout, int nranks, const uint64_t *keys)
@@ -67,6 +81,30 @@ rlxResult_t rlx_layout_make(rlx_layout *layout, int nranks, const uint64_t *keys
 rlxResult_t rlx_layout_make_even(rlx_layout *layout, int nodes, int ranks_per_node)
 {
     return make(layout, nodes * ranks_per_node, NULL, ranks_per_node);
+}
+
+rlxResult_t rlx_layout_reorder(rlx_layout *layout, const rlx_layout *from, const uint32_t *keys)
+{
+    const size_t n = from->nranks;
+    entry *entries = allocate(layout, from->nranks);
+    if (!entries)
+        return RLX_NO_MEMORY("the list of ranks");
+    layout->nodes = from->nodes;
+    layout->fewest = from->fewest;
+    layout->most = from->most;
+    layout->in_runs = from->in_runs;
+    memcpy(layout->node_of, from->node_of, n * sizeof(int));
+    memcpy(layout->first, from->first, (from->nodes + 1) * sizeof(int));
+
+    for (int rank = 0; rank < from->nranks; rank++)
+        entries[rank] = (entry){(uint64_t)from->node_of[rank] << 32 | keys[rank], rank};
+    qsort(entries, n, sizeof *entries, compare_entries);
+    for (int i = 0; i < from->nranks; i++) {
+        layout->order[i] = entries[i].rank;
+        layout->position[entries[i].rank] = i;
+    }
+    free(entries);
+    return rlxSuccess;
 }
 
 void rlx_layout_free(rlx_layout *layout)

@@ -10,8 +10,9 @@
 typedef struct {
     int nranks, nodes;
     int fewest, most; /* ranks on one node */
+    bool in_runs;     /* each node has a range of rank numbers */
     int *node_of;     /* by rank */
-    int *order;       /* the ranks, node by node, and rising within each */
+    int *order;       /* the ranks, node by node; rising within each, unless it was reordered */
     int *position;    /* by rank: its index in `order` */
     int *first;       /* by node: where it starts in `order`; one more entry ends the last */
 } rlx_layout;
@@ -21,6 +22,9 @@ rlxResult_t rlx_layout_make(rlx_layout *layout, int nranks, const uint64_t *keys
 
 /* Neighbouring ranks share a node. */
 rlxResult_t rlx_layout_make_even(rlx_layout *layout, int nodes, int ranks_per_node);
+
+/* The same nodes, with each one's ranks in the order of `keys`, and then of rank. */
+rlxResult_t rlx_layout_reorder(rlx_layout *layout, const rlx_layout *from, const uint32_t *keys);
 
 void rlx_layout_free(rlx_layout *layout);
 

@@ -1,6 +1,7 @@
 #include "device/driver.h"
 
 #include "base/error.h"
+#include "base/numa.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -135,13 +136,14 @@ rlxResult_t rlx_driver_end_setup(rlxResult_t result)
     return rlx_driver_leave(result);
 }
 
-rlxResult_t rlx_driver_pin_new(void **host, size_t *bytes, CUdeviceptr *device)
+rlxResult_t rlx_driver_pin_new(void **host, size_t *bytes, int numa, CUdeviceptr *device)
 {
     *bytes = rlx_round_up(*bytes, 64 * RLX_KIB);
     void *made = mmap(NULL, *bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (made == MAP_FAILED)
         return RLX_FAIL_ERRNO(errno, "cannot reserve %zu bytes of memory for the GPU", *bytes);
     madvise(made, *bytes, MADV_DONTFORK); /* a write after a fork must not move it from the GPU */
+    rlx_numa_prefer(made, *bytes, numa);
     *host = made;
     return rlx_driver_pin(made, *bytes, device);
 }

@@ -81,9 +81,9 @@ rlxResult_t rlx_driver_check(CUresult result, const char *function);
 /* Pins host memory for the current context, and gives the address at which kernels find it. */
 rlxResult_t rlx_driver_pin(void *host, size_t bytes, CUdeviceptr *device);
 
-/* The same for new, zeroed memory, of which it may give more than `*bytes`. If `*host` is set, the
- * caller unmaps it, even after a failure. */
-rlxResult_t rlx_driver_pin_new(void **host, size_t *bytes, CUdeviceptr *device);
+/* The same for new, zeroed memory as rlx_numa_prefer() places it, of which it may give more than
+ * `*bytes`. If `*host` is set, the caller unmaps it, even after a failure. */
+rlxResult_t rlx_driver_pin_new(void **host, size_t *bytes, int numa, CUdeviceptr *device);
 
 /* Makes `context` current until rlx_driver_leave(). Pairs may nest. */
 rlxResult_t rlx_driver_enter(CUcontext context);

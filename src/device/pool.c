@@ -11,11 +11,11 @@
 /* The driver runs a destroyed graph's destructors a little later, on a thread of its own. */
 #define GRAPH_GRACE_SECONDS 1
 
-rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes)
+rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes, int numa)
 {
     *pool = (rlx_pool){.bytes = bytes};
     void *host = NULL;
-    const rlxResult_t result = rlx_driver_pin_new(&host, &pool->bytes, &pool->device);
+    const rlxResult_t result = rlx_driver_pin_new(&host, &pool->bytes, numa, &pool->device);
     pool->host = host;
     return result;
 }

@@ -28,7 +28,7 @@ typedef struct {
 } rlx_pool;
 
 /* A pool of all zeros may be closed, and so may one whose opening failed. */
-rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes);
+rlxResult_t rlx_pool_open(rlx_pool *pool, size_t bytes, int numa);
 void rlx_pool_close(rlx_pool *pool);
 
 /* Copies a program in. Its room is free again when its `blocks` have run or, with a `graph`, when

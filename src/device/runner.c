@@ -25,7 +25,8 @@ static rlxResult_t load_kernel(rlx_runner *runner, CUdevice device)
     return rlxSuccess;
 }
 
-rlxResult_t rlx_runner_open(rlx_runner *runner, CUdevice device, const rlx_settings *settings)
+rlxResult_t rlx_runner_open(rlx_runner *runner, CUdevice device, const rlx_settings *settings,
+                            int numa)
 {
     RLX_TRY(load_kernel(runner, device));
     RLX_TRY(RLX_CU(StreamCreate, &runner->stream, CU_STREAM_NON_BLOCKING));
@@ -33,7 +34,7 @@ rlxResult_t rlx_runner_open(rlx_runner *runner, CUdevice device, const rlx_setti
     for (size_t i = 0; i < RLX_OPEN_CAPTURES; i++)
         RLX_TRY(RLX_CU(EventCreate, &runner->last_captured[i].event, CU_EVENT_DISABLE_TIMING));
     RLX_TRY(RLX_CU(EventCreate, &runner->relay, CU_EVENT_DISABLE_TIMING));
-    return rlx_pool_open(&runner->pool, settings->work_bytes);
+    return rlx_pool_open(&runner->pool, settings->work_bytes, numa);
 }
 
 static void destroy_event(CUevent event)

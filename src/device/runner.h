@@ -36,7 +36,8 @@ typedef struct {
 
 /* Loads the kernel and does everything else that could wait behind a running one. A runner of all
  * zeros may be closed, and so may one whose opening failed. */
-rlxResult_t rlx_runner_open(rlx_runner *runner, CUdevice device, const rlx_settings *settings);
+rlxResult_t rlx_runner_open(rlx_runner *runner, CUdevice device, const rlx_settings *settings,
+                            int numa);
 void rlx_runner_close(rlx_runner *runner);
 
 /* Allocates the channels. Local copies can run after this; other steps need the links. `me` has all

@@ -88,8 +88,7 @@ static rlxResult_t open_sides(rlxComm_t comm)
 static rlxResult_t open_parts(rlxComm_t comm)
 {
     rlx_bootstrap *b = &comm->bootstrap;
-    RLX_TRY(rlx_roster_open(&comm->roster, b, &comm->settings,
-                            comm->binding.ordinal != RLX_DEVICE_NONE));
+    RLX_TRY(rlx_roster_open(&comm->roster, b, &comm->settings, rlx_gpu_pci(comm->binding.ordinal)));
     RLX_TRY(rlx_bootstrap_agree(b, "opening the trace", rlx_trace_open(comm)));
     RLX_TRY(rlx_bootstrap_agree(b, "meeting on the nodes",
                                 rlx_node_open(&comm->node, &comm->roster, b, &comm->settings)));

@@ -24,7 +24,7 @@ rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *he
 {
     const rlx_node *node = health->node;
     const rlx_roster *roster = node->roster;
-    const rlx_topology topology = {roster->layout, roster->crowding, RLX_FABRIC_HOST,
+    const rlx_topology topology = {roster->routes[rlxMemHost], roster->crowding, RLX_FABRIC_HOST,
                                    .geometry = rlx_geometry_host(&roster->layout, settings)};
 
     engine->bell_socket = -1;

@@ -19,6 +19,9 @@ typedef struct rlx_gpu_side rlx_gpu_side;
 int rlx_gpu_count(const char **why);
 rlxResult_t rlx_gpu_describe(int ordinal, rlxDeviceInfo_t *info);
 
+/* As rlx_pci_address(), for an ordinal that exists; or RLX_NO_PCI for RLX_DEVICE_NONE. */
+int64_t rlx_gpu_pci(int ordinal);
+
 /* `wanted` is an ordinal, RLX_DEVICE_NONE or RLX_DEVICE_AUTO. It looks at the thread's context. */
 rlxResult_t rlx_gpu_bind(int wanted, rlx_binding *binding);
 

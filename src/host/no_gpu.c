@@ -1,6 +1,7 @@
-/* A build without CUDA. Nothing binds to a GPU, so only the first three functions are reached. */
+/* A build without CUDA. Nothing binds to a GPU, so only the first four functions are reached. */
 #include "base/error.h"
 #include "host/gpu.h"
+#include "transport/machine/machine.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters) */
@@ -19,6 +20,8 @@ rlxResult_t rlx_gpu_describe(int ordinal, rlxDeviceInfo_t *info)
 {
     return RLX_REFUSE("there is no GPU %d: %s", ordinal, reason);
 }
+
+int64_t rlx_gpu_pci(int ordinal) { return RLX_NO_PCI; }
 
 rlxResult_t rlx_gpu_bind(int wanted, rlx_binding *binding)
 {

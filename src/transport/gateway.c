@@ -221,7 +221,8 @@ rlxResult_t rlx_gateway_open(rlx_gateway *g, rlx_bootstrap *b, const rlx_node *n
         return RLX_NO_MEMORY("GPU links to other nodes");
     for (unsigned i = 0; i < geometry->channels; i++)
         g->channels[i].taken = g->channels[i].returned = RLX_FIRST_NET_SLOT;
-    RLX_TRY(rlx_pinned_open_private(&g->memory, geometry->channels * g->channel_bytes));
+    RLX_TRY(rlx_pinned_open_private(&g->memory, geometry->channels * g->channel_bytes,
+                                    &node->roster->placement));
     return rlx_messenger_register(&g->messenger, g->memory.host, g->memory.bytes, &g->region);
 }
 

@@ -21,11 +21,15 @@ size_t rlx_gpu_arena_bytes(const rlx_geometry *geometry, int nranks)
     return rlx_round_up(rlx_gpu_probe_bytes(nranks) + links, 64 * RLX_KIB);
 }
 
-rlxResult_t rlx_gpu_links_add_pinned(rlx_gpu_links *links, rlx_bootstrap *b)
+rlxResult_t rlx_gpu_links_add_pinned(rlx_gpu_links *links, const rlx_node *node)
 {
-    RLX_TRY(rlx_segment_share(b, "rlx-gpu-links",
-                              b->nranks * rlx_gpu_arena_bytes(&links->geometry, b->nranks),
-                              &links->segment));
+    rlx_bootstrap *b = node->bootstrap;
+    const size_t arena = rlx_gpu_arena_bytes(&links->geometry, node->nseats);
+    RLX_TRY(rlx_segment_share(b, "rlx-gpu-links", node->nseats * arena, &links->segment));
+    rlx_numa_prefer(links->segment->base + node->seat * arena, arena,
+                    rlx_placement_numa(&node->roster->placement, rlxMemDevice));
+    /* The first rank to pin them gives all the pages their place. */
+    RLX_TRY(rlx_bootstrap_agree(b, "placing host memory", rlxSuccess));
     return rlx_bootstrap_agree(b, "pinning host memory",
                                rlx_pinned_open(&links->pinned, links->segment));
 }

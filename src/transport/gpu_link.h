@@ -25,7 +25,7 @@ static inline size_t rlx_gpu_probe_bytes(int nranks)
 size_t rlx_gpu_arena_bytes(const rlx_geometry *geometry, int nranks);
 
 /* Collective: adds the arenas in host memory. */
-rlxResult_t rlx_gpu_links_add_pinned(rlx_gpu_links *links, rlx_bootstrap *b);
+rlxResult_t rlx_gpu_links_add_pinned(rlx_gpu_links *links, const rlx_node *node);
 
 const char *rlx_gpu_link_kind(const rlx_gpu_peers *peers, int seat);
 

@@ -38,6 +38,9 @@ rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
     links->stride = rlx_round_up(sizeof(rlx_slot) + geometry->slot_bytes[RLX_LINK_MAIN], RLX_LINE);
     RLX_TRY(rlx_segment_share(node->bootstrap, "rlx-links",
                               n * n * RLX_LINK_CLASSES * link_bytes(links), &links->segment));
+    const size_t incoming = links->segment->bytes / n;
+    rlx_numa_prefer(links->segment->base + node->seat * incoming, incoming,
+                    rlx_placement_numa(&node->roster->placement, rlxMemHost));
     links->in = calloc(2 * count, sizeof *links->in);
     if (!links->in)
         return RLX_NO_MEMORY("links");

@@ -239,7 +239,7 @@ rlxResult_t rlx_messenger_open(rlx_messenger *m, rlx_bootstrap *b, const rlx_nod
                                        .done = on_done,
                                        .lost = on_lost,
                                        .abandoned = has_stopped};
-    RLX_TRY(rlx_network_open(&m->network, b, settings));
+    RLX_TRY(rlx_network_open(&m->network, b, settings, &roster->placement));
 
     m->peers = calloc(roster->nranks, sizeof(rlx_net_peer *));
     if (!m->peers)

@@ -75,7 +75,8 @@ rlxResult_t rlx_network_share(rlx_bootstrap *b, const void *mine, uint64_t bytes
     return rlx_bootstrap_allgather(b, padded, *stride, all);
 }
 
-rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings)
+rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings,
+                             const rlx_placement *placement)
 {
     rlxNetSetup_t *setup = &network->setup;
     card mine = {0}, *cards;
@@ -83,6 +84,8 @@ rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_s
     setup->rank = b->rank;
     setup->nranks = b->nranks;
     setup->interfaces = settings->ifname;
+    setup->nearInterface = *placement->interface.text ? placement->interface.text : NULL;
+    setup->nearPort = *placement->port.text ? placement->port.text : NULL;
 
     RLX_TRY(rlx_bootstrap_agree(b, "choosing a network", fill_card(&mine, settings, b->rank)));
     RLX_TRY(rlx_bootstrap_allgather(b, &mine, sizeof mine, &cards));

@@ -3,6 +3,7 @@
 #define RLX_TRANSPORT_NETWORK_H
 
 #include "transport/control/bootstrap.h"
+#include "transport/machine/placement.h"
 
 #include <rlx/net.h>
 
@@ -15,7 +16,8 @@ typedef struct {
 } rlx_network;
 
 /* Collective. The caller has set the callbacks in `setup`, and the rest is zeros. */
-rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings);
+rlxResult_t rlx_network_open(rlx_network *network, rlx_bootstrap *b, const rlx_settings *settings,
+                             const rlx_placement *placement);
 
 /* Collective: gathers addresses or keys of up to RLX_NET_MAX_ADDRESS_BYTES, padded with zeros. */
 rlxResult_t rlx_network_share(rlx_bootstrap *b, const void *mine, uint64_t bytes, char **all,

@@ -13,10 +13,11 @@ rlxResult_t rlx_pinned_open(rlx_pinned *pinned, const rlx_segment *segment)
     return rlx_driver_pin(host, segment->bytes, &pinned->device);
 }
 
-rlxResult_t rlx_pinned_open_private(rlx_pinned *pinned, size_t bytes)
+rlxResult_t rlx_pinned_open_private(rlx_pinned *pinned, size_t bytes, const rlx_placement *near)
 {
     pinned->bytes = bytes;
-    return rlx_driver_pin_new(&pinned->host, &pinned->bytes, &pinned->device);
+    return rlx_driver_pin_new(&pinned->host, &pinned->bytes, rlx_placement_numa(near, rlxMemDevice),
+                              &pinned->device);
 }
 
 void rlx_pinned_close(rlx_pinned *pinned)

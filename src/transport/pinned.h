@@ -5,6 +5,7 @@
 #define RLX_TRANSPORT_PINNED_H
 
 #include "device/driver.h"
+#include "transport/machine/placement.h"
 #include "transport/segment.h"
 
 typedef struct {
@@ -16,8 +17,8 @@ typedef struct {
 /* One of all zeros may be closed, and so may one whose opening failed. */
 rlxResult_t rlx_pinned_open(rlx_pinned *pinned, const rlx_segment *segment);
 
-/* Zeroed memory that no other process has. */
-rlxResult_t rlx_pinned_open_private(rlx_pinned *pinned, size_t bytes);
+/* Zeroed memory that no other process has, near the GPU. */
+rlxResult_t rlx_pinned_open_private(rlx_pinned *pinned, size_t bytes, const rlx_placement *near);
 
 void rlx_pinned_close(rlx_pinned *pinned);
 

@@ -108,6 +108,17 @@ static void *run(void *unused)
     return unused;
 }
 
+/* One thread serves the whole process, so it may run near any client's GPU. Under the lock. */
+static void follow_clients(void)
+{
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (const rlx_proxy_client *c = clients; c; c = c->next)
+        CPU_OR(&cores, &cores, &c->node->roster->placement.proxy_cores);
+    if (CPU_COUNT(&cores))
+        pthread_setaffinity_np(thread, sizeof cores, &cores);
+}
+
 rlxResult_t rlx_proxy_attach(rlx_proxy_client *client)
 {
     pthread_mutex_lock(&life);
@@ -118,6 +129,7 @@ rlxResult_t rlx_proxy_attach(rlx_proxy_client *client)
         client->attached = true;
         client->next = clients;
         clients = client;
+        follow_clients();
     }
     pthread_mutex_unlock(&lock);
     pthread_mutex_unlock(&life);
@@ -135,6 +147,7 @@ void rlx_proxy_detach(rlx_proxy_client *client)
         place = &(*place)->next;
     *place = client->next;
     client->attached = false;
+    follow_clients();
     const bool was_last = !clients;
     pthread_cond_signal(&changed);
     pthread_mutex_unlock(&lock);

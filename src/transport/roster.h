@@ -4,6 +4,7 @@
 
 #include "base/layout.h"
 #include "transport/control/bootstrap.h"
+#include "transport/machine/placement.h"
 
 typedef struct {
     char text[64];
@@ -13,8 +14,11 @@ typedef struct {
     int rank, nranks;
     uint64_t identity; /* random, and the same on all ranks */
     rlx_layout layout;
-    int crowding;      /* ranks for each core on the most crowded node, rounded up */
-    bool shares_cores; /* this machine has more ranks than cores, counting all nodes on it */
+    /* For algorithms, by rlxMemKind_t: the layout with neighbours in a machine side by side. */
+    rlx_layout routes[2];
+    rlx_placement placement; /* this rank's */
+    int crowding;            /* ranks for each core on the most crowded node, rounded up */
+    bool shares_cores;       /* this machine has more ranks than cores, counting all nodes on it */
     bool all_have_gpus;
     rlx_host_name *hosts; /* by node */
     uint64_t *processes;  /* by rank: rlx_process_token() */
@@ -23,7 +27,7 @@ typedef struct {
 /* Collective. Fails on all ranks if they differ in a shared setting. A roster of all zeros may be
  * closed, and so may one whose opening failed. */
 rlxResult_t rlx_roster_open(rlx_roster *roster, rlx_bootstrap *b, const rlx_settings *settings,
-                            bool has_gpu);
+                            int64_t gpu_pci);
 void rlx_roster_close(rlx_roster *roster);
 
 static inline const char *rlx_roster_host(const rlx_roster *roster, int rank)

@@ -1,5 +1,6 @@
 #include "print.h"
 
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -32,6 +33,38 @@ static rlxResult_t print_devices(void)
     return result;
 }
 
+static void print_placement(const rlxPlacement_t *p)
+{
+    if (p->numaNode < 0)
+        printf("any NUMA node");
+    else
+        printf("NUMA node %d", p->numaNode);
+    printf(", interface %s, RDMA port %s, ring position %d\n",
+           *p->interfaceName ? p->interfaceName : "any", *p->rdmaPort ? p->rdmaPort : "any",
+           p->position);
+}
+
+/* A bad setting is left for the list of settings to refuse. */
+static void print_topology(void)
+{
+    rlxPlacement_t p = {.size = sizeof p};
+    int count = 0;
+
+    printf("\nTopology\n");
+    const bool placed = rlxGetPlacement(RLX_DEVICE_NONE, &p) == rlxSuccess;
+    if (!placed || p.position < 0) {
+        printf("  none: %s\n", placed ? p.source : rlxGetLastError(NULL));
+        return;
+    }
+    printf("  from %s\n  these cores: ", p.source);
+    print_placement(&p);
+    rlxGetDeviceCount(&count);
+    for (int i = 0; i < count && rlxGetPlacement(i, &p) == rlxSuccess; i++) {
+        printf("  GPU %d: ", i);
+        print_placement(&p);
+    }
+}
+
 static rlxResult_t print_networks(void)
 {
     const char *version = "";
@@ -60,6 +93,7 @@ rlxResult_t print_system(void)
 {
     print_build();
     print_algorithms();
+    print_topology();
     const rlxResult_t result = print_networks();
     return result == rlxSuccess ? print_devices() : result;
 }

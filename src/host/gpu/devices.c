@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "device/driver.h"
 #include "host/gpu.h"
+#include "transport/machine/machine.h"
 
 #include <string.h>
 
@@ -33,6 +34,20 @@ rlxResult_t rlx_gpu_describe(int ordinal, rlxDeviceInfo_t *info)
                    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
     return RLX_CU(DeviceGetAttribute, &info->multiprocessors,
                   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+}
+
+int64_t rlx_gpu_pci(int ordinal)
+{
+    CUdevice device = 0;
+    int domain = 0, bus = 0, slot = 0;
+    if (ordinal == RLX_DEVICE_NONE)
+        return RLX_NO_PCI;
+    /* What a driver does not tell leaves an address that no GPU has. */
+    rlx_cu.DeviceGet(&device, ordinal);
+    rlx_cu.DeviceGetAttribute(&domain, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, device);
+    rlx_cu.DeviceGetAttribute(&bus, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, device);
+    rlx_cu.DeviceGetAttribute(&slot, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, device);
+    return rlx_pci_address(domain, bus, slot);
 }
 
 static rlxResult_t find_current(rlx_binding *current)

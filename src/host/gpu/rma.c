@@ -43,7 +43,8 @@ rlxResult_t rlx_gpu_open_desk(rlxComm_t comm)
     rlx_pinned *memory = &comm->gpu->desk;
     if (memory->device || rlx_gpu_maps_all(comm))
         return rlxSuccess;
-    const rlxResult_t result = rlx_pinned_open_private(memory, sizeof(desk) + PIECE_BYTES);
+    const rlxResult_t result =
+        rlx_pinned_open_private(memory, sizeof(desk) + PIECE_BYTES, &comm->roster.placement);
     if (result != rlxSuccess) {
         rlx_pinned_close(memory);
         *memory = (rlx_pinned){0};

@@ -13,7 +13,8 @@ static rlxResult_t open_locally(rlxComm_t comm, CUdevice *device)
                              RLX_MAX_GPU_RANKS, RLX_MAX_GPU_SEATS);
     rlx_gpu_regions_sweep();
     RLX_TRY(RLX_CU(CtxGetDevice, device));
-    RLX_TRY(rlx_runner_open(&comm->gpu->runner, *device, &comm->settings));
+    RLX_TRY(rlx_runner_open(&comm->gpu->runner, *device, &comm->settings,
+                            rlx_placement_numa(&comm->roster.placement, rlxMemDevice)));
     return rlx_pinned_open(&comm->gpu->board, comm->node.segment);
 }
 
@@ -140,7 +141,7 @@ static rlxResult_t add_pinned_links(rlxComm_t comm, bool all_mappable_here)
     links->geometry =
         rlx_geometry_device_pinned(&comm->roster.layout, &comm->settings, links->geometry.channels);
     const rlxResult_t result =
-        all_mappable_here ? rlxSuccess : rlx_gpu_links_add_pinned(links, comm->node.bootstrap);
+        all_mappable_here ? rlxSuccess : rlx_gpu_links_add_pinned(links, &comm->node);
     return rlx_bootstrap_agree(&comm->bootstrap, "linking a node's GPUs", result);
 }
 
@@ -172,9 +173,10 @@ static rlxResult_t open_side(rlxComm_t comm)
     if (comm->roster.layout.nodes > 1)
         RLX_TRY(open_gateway(comm));
 
-    const rlx_topology topology = {
-        comm->roster.layout, 1, mappable_everywhere ? RLX_FABRIC_GPU_PEER : RLX_FABRIC_GPU_PINNED,
-        .geometry = side->links.geometry};
+    const rlx_topology topology = {comm->roster.routes[rlxMemDevice], 1,
+                                   mappable_everywhere ? RLX_FABRIC_GPU_PEER
+                                                       : RLX_FABRIC_GPU_PINNED,
+                                   .geometry = side->links.geometry};
     rlx_planner_init(&side->planner, &topology, settings, b->rank);
     return install_links(comm);
 }

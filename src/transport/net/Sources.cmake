@@ -1,5 +1,5 @@
 target_sources(rlx_core PRIVATE
-  transport/net/tcp.c transport/net/tcp_handshake.c transport/net/tcp_stream.c)
+  transport/net/devices.c transport/net/tcp.c transport/net/tcp_handshake.c transport/net/tcp_stream.c)
 if(RLX_HAVE_UCX)
   target_sources(rlx_core PRIVATE
     transport/net/ucx.c transport/net/ucx_context.c transport/net/ucx_library.c

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "transport/control/socket.h"
+#include "transport/net/devices.h"
 #include "transport/net/proof.h"
 
 #include <errno.h>
@@ -332,9 +333,23 @@ static int listen_at(rlx_endpoint *endpoint, int *fd)
     return 0;
 }
 
+/* Callers try them in order, so the near interface's come first. */
+static rlxResult_t list_own_addresses(const rlxNetSetup_t *setup, rlx_address *own)
+{
+    rlx_address all;
+    rlx_net_devices interfaces;
+    int count = 0;
+    RLX_TRY(rlx_net_list_interfaces(setup->interfaces, &all, &interfaces));
+    *own = (rlx_address){0};
+    for (int pass = 0; pass < 2; pass++)
+        for (int i = 0; i < interfaces.count; i++)
+            if (rlx_net_device_is(&interfaces.names[i], setup->nearInterface) == (pass == 0))
+                own->endpoints[count++] = all.endpoints[i];
+    return rlxSuccess;
+}
+
 rlxResult_t rlx_tcp_listen(rlx_tcp *tcp)
 {
-    rlx_settings settings = {0};
     rlx_address own;
     int count = 0, errnum = ENETDOWN;
 
@@ -342,8 +357,7 @@ rlxResult_t rlx_tcp_listen(rlx_tcp *tcp)
         return RLX_FAIL_ERRNO(errno, "cannot make a timer (see `ulimit -n`)");
     RLX_TRY(rlx_tcp_watch(tcp, &tcp->timer, EPOLL_CTL_ADD, EPOLLIN));
 
-    snprintf(settings.ifname, sizeof settings.ifname, "%s", tcp->setup->interfaces);
-    RLX_TRY(rlx_address_choose(&settings, &own));
+    RLX_TRY(list_own_addresses(tcp->setup, &own));
     for (int i = 0; i < RLX_MAX_ENDPOINTS && own.endpoints[i].family; i++) {
         if ((errnum = listen_at(&own.endpoints[i], &tcp->listeners[count].fd)))
             continue;

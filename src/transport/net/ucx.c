@@ -204,7 +204,7 @@ static rlxResult_t start_worker(rlx_ucx *ucx)
 
     if (!(ucx->peers = calloc(ucx->setup->nranks, sizeof(rlx_ucx_peer *))))
         return RLX_NO_MEMORY("the UCX network");
-    RLX_TRY(rlx_ucx_context_acquire(ucx->setup->interfaces, &ucx->context));
+    RLX_TRY(rlx_ucx_context_acquire(ucx->setup, &ucx->context));
     RLX_TRY(rlx_ucx_check(rlx_ucp.worker_create(ucx->context->handle, &params, &worker),
                           "make a worker"));
     ucx->worker = worker;

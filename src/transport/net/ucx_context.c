@@ -3,11 +3,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "transport/control/address.h"
+#include "transport/net/devices.h"
 
-#include <errno.h>
-#include <glob.h>
-#include <ifaddrs.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,52 +46,31 @@ static void suggest(ucp_config_t *config, const char *name, const char *value)
         rlx_ucp.config_modify(config, name + 4, value);
 }
 
-static void add_device(rlx_ucx_context *c, const char *name, int name_length, const char *port)
+/* Adds `only`, or if that is NULL all of them. */
+static void add_devices(char *list, const rlx_net_devices *devices, const char *only)
 {
-    const size_t used = strlen(c->devices);
-    snprintf(c->devices + used, sizeof c->devices - used, "%s%.*s%s%s", used ? "," : "",
-             name_length, name, *port ? ":" : "", port);
-}
-
-static void add_rdma_devices(rlx_ucx_context *c)
-{
-    static const char folder[] = "/sys/class/infiniband/";
-    glob_t ports;
-    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) != 0)
-        return;
-    for (size_t i = 0; i < ports.gl_pathc; i++) {
-        const char *name = ports.gl_pathv[i] + strlen(folder);
-        add_device(c, name, (int)strcspn(name, "/"), strrchr(name, '/') + 1);
+    for (int i = 0; i < devices->count; i++) {
+        const size_t used = strlen(list);
+        if (!only || rlx_net_device_is(&devices->names[i], only))
+            snprintf(list + used, RLX_UCX_DEVICES_BYTES - used, "%s%s", used ? "," : "",
+                     devices->names[i].text);
     }
-    globfree(&ports);
 }
 
-static bool has_address(const struct ifaddrs *interface, const rlx_address *chosen)
+static rlxResult_t list_devices(const rlxNetSetup_t *setup, char *list)
 {
-    const struct sockaddr *address = interface->ifa_addr;
-    if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
-        return false;
-    const rlx_endpoint endpoint = rlx_endpoint_from_sockaddr(address);
-    for (int i = 0; i < RLX_MAX_ENDPOINTS; i++)
-        if (memcmp(&endpoint, &chosen->endpoints[i], sizeof endpoint) == 0)
-            return true;
-    return false;
-}
+    const char *users = users_value("NET_DEVICES");
+    rlx_net_devices ports, interfaces;
+    rlx_address unused;
 
-static rlxResult_t add_interfaces(rlx_ucx_context *c)
-{
-    rlx_settings settings = {0};
-    rlx_address chosen;
-    struct ifaddrs *all;
-
-    snprintf(settings.ifname, sizeof settings.ifname, "%s", c->interfaces);
-    RLX_TRY(rlx_address_choose(&settings, &chosen));
-    if (getifaddrs(&all) != 0)
-        return RLX_FAIL_ERRNO(errno, "cannot list the network interfaces");
-    for (const struct ifaddrs *i = all; i; i = i->ifa_next)
-        if (has_address(i, &chosen))
-            add_device(c, i->ifa_name, (int)strcspn(i->ifa_name, ":"), "");
-    freeifaddrs(all);
+    snprintf(list, RLX_UCX_DEVICES_BYTES, "%s", users ? users : "");
+    if (users)
+        return rlxSuccess;
+    rlx_net_list_ports(&ports);
+    RLX_TRY(rlx_net_list_interfaces(setup->interfaces, &unused, &interfaces));
+    add_devices(list, &ports, setup->nearPort);
+    /* Beside RDMA, interfaces are only a fallback, which is the safer the more it has. */
+    add_devices(list, &interfaces, ports.count ? NULL : setup->nearInterface);
     return rlxSuccess;
 }
 
@@ -105,16 +81,9 @@ static rlxResult_t start(rlx_ucx_context *c)
         .features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
         .mt_workers_shared = 1,
     };
-    const char *devices = users_value("NET_DEVICES");
     ucp_config_t *config;
 
-    if (devices) {
-        snprintf(c->devices, sizeof c->devices, "%s", devices);
-    } else {
-        add_rdma_devices(c);
-        RLX_TRY(add_interfaces(c));
-    }
-    RLX_TRACE("UCX may use %s", c->devices);
+    RLX_INFO("UCX may use %s", c->devices);
     RLX_TRY(rlx_ucx_check(rlx_ucp.config_read("RLX", NULL, &config), "read its settings"));
     suggest(config, "NET_DEVICES", c->devices);
     for (size_t i = 0; i < RLX_COUNT_OF(defaults); i++)
@@ -126,15 +95,15 @@ static rlxResult_t start(rlx_ucx_context *c)
     return rlx_ucx_check(status, "start");
 }
 
-static rlxResult_t acquire(const char *interfaces, rlx_ucx_context **context)
+static rlxResult_t acquire(const char *devices, rlx_ucx_context **context)
 {
     rlx_ucx_context *c = contexts;
-    while (c && strcmp(c->interfaces, interfaces) != 0)
+    while (c && strcmp(c->devices, devices) != 0)
         c = c->next;
     if (!c) {
         if (!(c = calloc(1, sizeof *c)))
             return RLX_NO_MEMORY("UCX");
-        snprintf(c->interfaces, sizeof c->interfaces, "%s", interfaces);
+        snprintf(c->devices, sizeof c->devices, "%s", devices);
         const rlxResult_t result = start(c);
         if (result != rlxSuccess) {
             free(c);
@@ -148,10 +117,12 @@ static rlxResult_t acquire(const char *interfaces, rlx_ucx_context **context)
     return rlxSuccess;
 }
 
-rlxResult_t rlx_ucx_context_acquire(const char *interfaces, rlx_ucx_context **context)
+rlxResult_t rlx_ucx_context_acquire(const rlxNetSetup_t *setup, rlx_ucx_context **context)
 {
+    char devices[RLX_UCX_DEVICES_BYTES];
+    RLX_TRY(list_devices(setup, devices));
     pthread_mutex_lock(&lock);
-    const rlxResult_t result = acquire(interfaces, context);
+    const rlxResult_t result = acquire(devices, context);
     pthread_mutex_unlock(&lock);
     return result;
 }

@@ -6,7 +6,7 @@
 #include "base/settings.h"
 #include "base/util.h"
 
-#include <rlx/rlx.h>
+#include <rlx/net.h>
 #include <ucp/api/ucp.h>
 
 /* clang-format off */
@@ -53,16 +53,17 @@ rlx_ucx_description rlx_ucx_describe(ucs_status_t status);
 /* Reports "UCX cannot `what`" unless `status` is UCS_OK. */
 rlxResult_t rlx_ucx_check(ucs_status_t status, const char *what);
 
-/* A context opens every device, so instances with the same `interfaces` share one. */
+#define RLX_UCX_DEVICES_BYTES 2048
+
+/* A context opens all of its devices, so instances with the same ones share it. */
 typedef struct rlx_ucx_context {
     struct rlx_ucx_context *next;
     ucp_context_h handle;
     int users;
-    char interfaces[RLX_SETTING_TEXT];
-    char devices[2048]; /* those that it may use */
+    char devices[RLX_UCX_DEVICES_BYTES]; /* those that it may use */
 } rlx_ucx_context;
 
-rlxResult_t rlx_ucx_context_acquire(const char *interfaces, rlx_ucx_context **context);
+rlxResult_t rlx_ucx_context_acquire(const rlxNetSetup_t *setup, rlx_ucx_context **context);
 void rlx_ucx_context_release(rlx_ucx_context *context);
 
 #endif

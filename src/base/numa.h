@@ -1,0 +1,13 @@
+#ifndef RLX_BASE_NUMA_H
+#define RLX_BASE_NUMA_H
+
+#include <stddef.h>
+
+#define RLX_ANY_NUMA (-1)
+
+/* Asks that the whole pages of a range which have not been touched yet come from NUMA node `numa`,
+ * while it has room. For shared memory that holds whoever touches them. It is only a hint: nothing
+ * happens if the system refuses, or if the thread has a memory policy of its own. */
+void rlx_numa_prefer(void *at, size_t bytes, int numa);
+
+#endif

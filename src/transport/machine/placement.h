@@ -1,0 +1,43 @@
+/* What one rank makes of the machine's topology. */
+#ifndef RLX_TRANSPORT_MACHINE_PLACEMENT_H
+#define RLX_TRANSPORT_MACHINE_PLACEMENT_H
+
+#include "transport/machine/machine.h"
+
+/* Where a rank runs. */
+typedef struct {
+    cpu_set_t cores;
+    int64_t gpu; /* its PCI address, or RLX_NO_PCI */
+} rlx_whereabouts;
+
+/* The arrays are by rlxMemKind_t: for the rank's cores, and for its GPU. */
+typedef struct {
+    int parts[2];
+    int numa[2];
+    bool binds;                      /* those NUMA nodes exist */
+    cpu_set_t proxy_cores;           /* of the rank's own, those near its GPU; or else all */
+    rlx_device_name interface, port; /* empty if none is preferred */
+} rlx_placement;
+
+rlx_whereabouts rlx_whereabouts_here(int64_t gpu);
+
+/* Whether it is anywhere in particular: it has a GPU, or may not run on every core. */
+bool rlx_whereabouts_are_narrow(const rlx_whereabouts *at);
+
+/* Without a look at the machine. */
+rlx_placement rlx_placement_anywhere(const rlx_whereabouts *at);
+
+void rlx_placement_locate(rlx_placement *p, const rlx_machine *m, const rlx_whereabouts *at);
+
+/* Reads the machine if there are devices to choose from. `ranks` are the node's, up to and
+ * including this one. */
+rlxResult_t rlx_placement_choose_devices(rlx_placement *p, const rlx_whereabouts *ranks, int count,
+                                         const char *allowed_interfaces);
+
+/* For rlx_numa_prefer(). */
+static inline int rlx_placement_numa(const rlx_placement *p, rlxMemKind_t kind)
+{
+    return p->binds ? p->numa[kind] : RLX_ANY_NUMA;
+}
+
+#endif
