@@ -108,7 +108,8 @@ TEST(Counted, LargeSymmetricBuffersAreReadOnceAndWrittenOnce)
 {
     constexpr size_t bytes = 256 << 10;
     for (const int n : {2, 4, 8}) {
-        rlxPlan_t plan = {sizeof plan, nullptr, 0, {}};
+        rlxPlan_t plan = {};
+        plan.size = sizeof plan;
         ok(rlxGetPlan(1, n, rlxCollAllReduce, 256 << 20, rlxMemDevice, &plan));
         Shape shape(n, Side::device);
         shape.fused = shape.symmetric = true;
