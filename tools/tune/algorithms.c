@@ -10,22 +10,14 @@ static const double CLOSE = 1.10;
 /* A file changes algorithm only for more than this, so that noise does not cut it into scraps. */
 static const double WORTH_A_CHANGE = 1.03;
 
+/* The most that a link holds by default. */
+enum { LINK_BYTES = 2 << 20, LINK_SLOTS = 64, FEW_RANKS = 64 };
+
 typedef struct {
     int count;
     const char *names[RLX_MAX_CANDIDATES];
     rlxComm_t comms[RLX_MAX_CANDIDATES];
 } forcing;
-
-static rlxComm_t forced_to(const bench *b, forcing *f, const char *name)
-{
-    rlxConfig_t config = RLX_CONFIG_INITIALIZER;
-    for (int i = 0; i < f->count; i++)
-        if (strcmp(f->names[i], name) == 0)
-            return f->comms[i];
-    config.algo = f->names[f->count] = name;
-    require(rlxCommSplit(b->comm, 0, 0, &f->comms[f->count], &config), b->comm);
-    return f->comms[f->count++];
-}
 
 static bool has_blocks(rlxCollective_t c)
 {
@@ -59,6 +51,30 @@ static rlxResult_t run_collective(const bench *b, const trial *t, int index)
     default:
         return rlxSetLastError(rlxUnsupported, "the library has a collective that this tool lacks");
     }
+}
+
+/* A link's first lap through its slots takes page faults, which would count against whichever size
+ * met them. Beyond a few nodes, connecting every pair would cost more than that does. */
+static void warm_up(const bench *b, rlxComm_t comm)
+{
+    const size_t wanted = LINK_BYTES * (size_t)(b->nranks < FEW_RANKS ? b->nranks : FEW_RANKS),
+                 bytes = b->bytes < wanted ? b->bytes : wanted;
+    const int calls = (int)fmin(LINK_SLOTS, ceil((double)wanted / (double)bytes));
+    run_batch(b, &(trial){run_collective, comm, rlxCollAllReduce, .bytes = bytes}, calls);
+    if (b->nranks <= FEW_RANKS)
+        run_batch(b, &(trial){run_collective, comm, rlxCollAlltoAll, .bytes = bytes}, calls);
+}
+
+static rlxComm_t forced_to(const bench *b, forcing *f, const char *name)
+{
+    rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+    for (int i = 0; i < f->count; i++)
+        if (strcmp(f->names[i], name) == 0)
+            return f->comms[i];
+    config.algo = f->names[f->count] = name;
+    require(rlxCommSplit(b->comm, 0, 0, &f->comms[f->count], &config), b->comm);
+    warm_up(b, f->comms[f->count]);
+    return f->comms[f->count++];
 }
 
 /* One size of one collective. */

@@ -25,7 +25,7 @@ static double now(void)
     return 1e6 * (double)t.tv_sec + 1e-3 * (double)t.tv_nsec;
 }
 
-static void run_batch(const bench *b, const trial *t, int calls)
+void run_batch(const bench *b, const trial *t, int calls)
 {
     rlxResult_t later = rlxSuccess;
     for (int i = 0; t->comm && i < calls; i++)

@@ -41,6 +41,9 @@ typedef struct trial {
     int peer;
 } trial;
 
+/* Returns when this rank's calls are done. */
+void run_batch(const bench *b, const trial *t, int calls);
+
 /* Times up to RLX_MAX_CANDIDATES trials in turns, and gives each one's microseconds for a call. */
 void time_in_turns(const bench *b, const trial *trials, int count, double *microseconds);
 
