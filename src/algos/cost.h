@@ -1,4 +1,5 @@
-/* The cost model: an algorithm says what its busiest rank does, and the machine prices that. */
+/* The cost model: an algorithm says what its busiest rank does, how long its longest path is and
+ * what all ranks send together, and the machine prices that. */
 #ifndef RLX_ALGOS_COST_H
 #define RLX_ALGOS_COST_H
 
@@ -16,6 +17,7 @@ typedef struct {
     int crowding;      /* ranks that take turns on a core; 1 if each has its own */
     rlx_fabric fabric; /* the slowest kind of link inside a node */
     rlx_geometry geometry;
+    bool one_machine; /* all nodes are on one, as containers may be, and share its cores */
     char network[RLX_NETWORK_NAME];
     rlxRates_t measured;           /* 0 where the built-in rate holds */
     const struct rlx_tuned *tuned; /* a tuning file's choices, or NULL */
@@ -28,13 +30,20 @@ typedef struct {
     double latency;
 } rlx_link_prices;
 
-/* The rates in microseconds, as a rank meets them when it has to share its core. */
+/* The rates, as the microseconds that each thing costs on a topology. */
 typedef struct {
     double call, reduced_byte, port_byte;
     rlx_link_prices local, network;
+    double eager_bytes; /* a larger message between nodes is announced, asked for, then sent */
 } rlx_prices;
 
 rlx_prices rlx_cost_prices(const rlx_topology *topology);
+
+/* The messages that carry one slice between nodes. */
+static inline double rlx_cost_trips(const rlx_prices *prices, double bytes)
+{
+    return bytes < prices->eager_bytes ? 1 : 3;
+}
 
 /* One call's size, and the job's shape, as the algorithms' estimates want them. */
 typedef struct {
@@ -42,6 +51,7 @@ typedef struct {
     double n, nodes;
     double fewest, most; /* ranks on one node */
     bool in_runs;        /* each node's ranks are neighbours */
+    bool aligned;        /* and the widest cuts of halves.h part the nodes without splitting one */
 } rlx_problem;
 
 rlx_problem rlx_problem_make(const rlx_layout *layout, uint64_t bytes);
@@ -50,16 +60,29 @@ rlx_problem rlx_problem_make(const rlx_layout *layout, uint64_t bytes);
 double rlx_cuts_between_nodes(rlx_problem p);
 
 typedef struct {
+    double chunks, bytes;
+} rlx_sends;
+
+static inline rlx_sends rlx_sends_of(double chunks, double each)
+{
+    return (rlx_sends){chunks, chunks * each};
+}
+
+typedef struct {
     double hops;         /* links crossed one after the other */
     double net_hops;     /* those of them that lie between nodes */
     double hop_bytes;    /* what each carries; a hop waits for at most one slice of it */
     double messages;     /* chunks that the busiest rank sends or receives */
     double bytes;        /* and their size together */
+    double peers;        /* on its node, that it sends to or else receives from; 0 counts as 1 */
     double net_messages; /* the most that one rank sends to and receives from other nodes */
     double net_peers;    /* nodes that the busiest one sends to at once */
     double net_bytes;    /* through the busiest node's network port, in its busier direction */
     double reduced;      /* source bytes that the busiest rank reduces */
-    bool in_step;   /* all ports are busy from the start, so hops between nodes wait for no slice */
+    double fan; /* further chunks that a rank on the longest path handles before it passes one on */
+    rlx_sends all, all_net; /* by all ranks together, and those of them between nodes */
+    double in_step; /* if all ranks are busy from the start, the chunks that one link carries */
+    bool twins;     /* it uses the twin links, whose slots may be smaller */
     bool all_pairs; /* it builds RLX_SCHEDULE_ALL_PAIRS */
 } rlx_load;
 

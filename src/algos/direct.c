@@ -112,9 +112,12 @@ static rlx_load rooted(rlx_problem p, double each)
         .hop_bytes = each,
         .messages = p.n - 1,
         .bytes = (p.n - 1) * each,
+        .peers = p.most - 1,
         .net_messages = p.n - p.fewest,
         .net_peers = p.nodes - 1,
         .net_bytes = (p.n - p.fewest) * each,
+        .all = rlx_sends_of(p.n - 1, each),
+        .all_net = rlx_sends_of(p.n - p.n / p.nodes, each),
     };
 }
 
@@ -128,6 +131,8 @@ static rlx_load all_pairs(rlx_problem p, double phases, double reduced)
     load.bytes *= 2 * phases;
     load.net_messages *= 2 * phases;
     load.net_bytes = phases * p.most * (p.n - p.most) * load.hop_bytes;
+    load.all = rlx_sends_of(phases * p.n * load.all.chunks, load.hop_bytes);
+    load.all_net = rlx_sends_of(phases * p.n * load.all_net.chunks, load.hop_bytes);
     load.all_pairs = true;
     load.reduced = reduced;
     return load;

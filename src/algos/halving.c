@@ -80,16 +80,20 @@ static void reducescatter(rlx_builder *b, rlx_place at)
 static rlx_load allgather_load(rlx_problem p)
 {
     const double hops = ceil(log2(p.n)), net_hops = rlx_cuts_between_nodes(p),
-                 sent = p.bytes * (p.n - 1) / p.n;
+                 sent = p.bytes * (p.n - 1) / p.n,
+                 net_sent = fmin(sent, p.bytes * (1 - exp2(-net_hops)));
     return (rlx_load){
         .hops = hops,
         .net_hops = net_hops,
         .hop_bytes = sent / hops,
         .messages = 2 * hops,
         .bytes = 2 * sent,
+        .peers = hops - net_hops,
         .net_messages = 2 * net_hops,
         .net_peers = p.nodes > 1,
-        .net_bytes = p.most * fmin(sent, p.bytes * (1 - exp2(-net_hops))),
+        .net_bytes = p.most * net_sent,
+        .all = {p.n * hops, p.n * sent},
+        .all_net = {p.n * net_hops, p.n * net_sent},
     };
 }
 

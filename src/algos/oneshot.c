@@ -26,9 +26,12 @@ static rlx_load allreduce_load(rlx_problem p)
         .hop_bytes = p.bytes,
         .messages = 2 * (p.n - 1),
         .bytes = 2 * (p.n - 1) * p.bytes,
+        .peers = p.most - 1,
         .net_messages = 2 * (p.n - p.fewest),
         .net_peers = p.nodes - 1,
         .net_bytes = p.most * (p.n - p.most) * p.bytes,
+        .all = rlx_sends_of(p.n * (p.n - 1), p.bytes),
+        .all_net = rlx_sends_of(p.n * (p.n - p.n / p.nodes), p.bytes),
         .all_pairs = true,
         .reduced = p.n * p.bytes,
     };

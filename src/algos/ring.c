@@ -110,7 +110,9 @@ static rlx_load laps(rlx_problem p, double count, bool reduces)
         .net_peers = p.nodes > 1,
         .net_bytes = p.nodes > 1 ? sent : 0,
         .reduced = reduces ? 2 * sent / count : 0,
-        .in_step = true,
+        .all = rlx_sends_of(hops * p.n, p.bytes / p.n),
+        .all_net = rlx_sends_of(p.nodes > 1 ? hops * p.nodes : 0, p.bytes / p.n),
+        .in_step = hops,
     };
 }
 
@@ -127,6 +129,8 @@ static rlx_load chain(rlx_problem p, bool reduces)
         .net_peers = p.nodes > 1,
         .net_bytes = p.nodes > 1 ? p.bytes : 0,
         .reduced = reduces ? 2 * p.bytes : 0,
+        .all = rlx_sends_of(p.n - 1, p.bytes),
+        .all_net = rlx_sends_of(p.nodes - 1, p.bytes),
     };
 }
 

@@ -1,7 +1,8 @@
 /* A rank does one thing at a time. A step costs it an overhead and a copy for each link, and the
  * reduction. A slot arrives one latency after it was filled, and is back one latency after it was
  * read. Between nodes it also queues at the sender's port and at the receiver's; the switches
- * between them delay nothing. Ranks move in the order of their clocks, so queues fill in order. */
+ * between them delay nothing. Where ranks outnumber cores, their work queues for those too. Ranks
+ * move in the order of their clocks, so queues fill in order. */
 #include "algos/simulator.h"
 
 #include "algos/cut.h"
@@ -18,17 +19,19 @@ typedef struct {
 } runner;
 
 typedef struct {
-    double out, in; /* when each direction is free */
-} port;
+    double out, in; /* when each direction of its port is free */
+    double cores;   /* and when its cores have done all that was asked of them */
+} node_state;
 
 typedef struct {
     rlx_rehearsal rehearsal;
+    const rlx_topology *topology;
     const rlx_layout *layout;
     rlx_prices prices;
     rlx_schedule **schedules;
     runner *runners;
     int *agenda; /* the ranks, as a heap with the first that is due on top */
-    port *ports;
+    node_state *nodes;
 
     /* By link, where its slots start in `times`, plus 1. A full slot has the time at which it
      * arrives, and an empty one that at which it is back. */
@@ -100,10 +103,24 @@ static double earliest_start(const simulation *s, const rlx_move *m)
 /* When the last byte has left the ports of both nodes. */
 static double pass_ports(simulation *s, int from, int to, double now, double bytes)
 {
-    port *source = &s->ports[s->layout->node_of[from]], *sink = &s->ports[s->layout->node_of[to]];
+    node_state *source = &s->nodes[s->layout->node_of[from]],
+               *sink = &s->nodes[s->layout->node_of[to]];
     source->out = fmax(source->out, now) + bytes * s->prices.port_byte;
     sink->in = fmax(sink->in, now) + bytes * s->prices.port_byte;
     return fmax(source->out, sink->in);
+}
+
+/* When work that a rank starts now is done. */
+static double work(simulation *s, int rank, double now, double microseconds)
+{
+    const rlx_topology *t = s->topology;
+    if (t->crowding == 1)
+        return now + microseconds;
+    const int node = s->layout->node_of[rank];
+    const int sharers = t->one_machine ? s->layout->nranks : rlx_layout_size(s->layout, node);
+    double *cores = &s->nodes[t->one_machine ? 0 : node].cores;
+    *cores = fmax(*cores, now) + microseconds * t->crowding / fmax(sharers, t->crowding);
+    return fmax(*cores, now + microseconds);
 }
 
 /* Sources come first, so each destination's slot leaves after the reduction and the slots before
@@ -113,8 +130,7 @@ static rlxResult_t make_move(simulation *s, const rlx_move *m, double now)
     const rlx_step *step = m->step;
     const double bytes = m->slice.bytes;
 
-    if (step->flags & RLX_STEP_REDUCES)
-        now += step->nsrc * bytes * s->prices.reduced_byte;
+    double spent = step->flags & RLX_STEP_REDUCES ? step->nsrc * bytes * s->prices.reduced_byte : 0;
     for (unsigned i = 0; i < step->nsrc + step->ndst; i++) {
         if (!rlx_end_is_link(m->ends[i]))
             continue;
@@ -122,16 +138,19 @@ static rlxResult_t make_move(simulation *s, const rlx_move *m, double now)
         const rlx_link_prices *link = remote ? &s->prices.network : &s->prices.local;
         const int other = rlx_end_peer(m->ends[i]);
 
-        now += link->message + bytes * link->byte;
+        const double trips = remote ? rlx_cost_trips(&s->prices, bytes) : 1;
+
+        spent += trips * link->message + bytes * link->byte;
         const bool queues = remote && !is_incoming(m, i);
         const double seen =
-            link->latency + (queues ? pass_ports(s, m->rank, other, now, bytes) : now);
+            trips * link->latency +
+            (queues ? pass_ports(s, m->rank, other, now + spent, bytes) : now + spent);
         RLX_TRY(open_link(s, link_of(s, m, i)));
         *slot_of(s, m, i) = seen;
         if (seen < s->runners[other].due)
             set_due(s, other, seen);
     }
-    s->runners[m->rank].clock = now;
+    s->runners[m->rank].clock = work(s, m->rank, now, spent);
     rlx_rehearsal_commit(&s->rehearsal, m);
     return rlxSuccess;
 }
@@ -196,9 +215,9 @@ static rlxResult_t set_up(simulation *s, const rlx_topology *topology,
                                (const rlx_schedule *const *)s->schedules));
     s->runners = calloc(n, sizeof *s->runners);
     s->agenda = calloc(n, sizeof *s->agenda);
-    s->ports = calloc(s->layout->nodes, sizeof *s->ports);
+    s->nodes = calloc(s->layout->nodes, sizeof *s->nodes);
     s->slots = calloc(rlx_rehearsal_links(&s->rehearsal), sizeof *s->slots);
-    if (!s->schedules || !s->runners || !s->agenda || !s->ports || !s->slots)
+    if (!s->schedules || !s->runners || !s->agenda || !s->nodes || !s->slots)
         return RLX_NO_MEMORY("the simulation");
 
     for (int rank = 0; rank < n; rank++) {
@@ -217,7 +236,8 @@ static rlxResult_t set_up(simulation *s, const rlx_topology *topology,
 rlxResult_t rlx_simulate(const rlx_topology *topology, const rlx_algorithm *algorithm,
                          rlxCollective_t collective, uint64_t bytes, double *microseconds)
 {
-    simulation s = {.layout = &topology->layout, .prices = rlx_cost_prices(topology)};
+    simulation s = {
+        .topology = topology, .layout = &topology->layout, .prices = rlx_cost_prices(topology)};
     double slices = 0;
 
     *microseconds = -1;
@@ -230,7 +250,7 @@ rlxResult_t rlx_simulate(const rlx_topology *topology, const rlx_algorithm *algo
     free(s.schedules);
     free(s.runners);
     free(s.agenda);
-    free(s.ports);
+    free(s.nodes);
     free(s.slots);
     free(s.times.at);
     return result;

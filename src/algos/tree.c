@@ -224,9 +224,13 @@ static rlx_load broadcast_load(rlx_problem p)
         .hop_bytes = p.bytes,
         .messages = links,
         .bytes = links * p.bytes,
+        .peers = fmin(2, p.most - 1),
         .net_messages = net_links,
         .net_peers = fmin(2, p.nodes - 1),
         .net_bytes = fmin(2, p.nodes - 1) * p.bytes,
+        .fan = p.nodes > 2 || p.most > 2 ? 0.5 : 0,
+        .all = rlx_sends_of(p.n - 1, p.bytes),
+        .all_net = rlx_sends_of(p.nodes - 1, p.bytes),
     };
 }
 
@@ -248,10 +252,15 @@ static rlx_load allreduce_load(rlx_problem p)
         .hop_bytes = p.bytes / 2,
         .messages = 2 * links,
         .bytes = links * p.bytes,
+        .peers = fmin(4, p.most - 1),
         .net_messages = 2 * (p.fewest == 1 ? node_links : up.net_messages),
         .net_peers = fmin(node_links, p.nodes - 1),
         .net_bytes = node_links * p.bytes / 2,
         .reduced = up.reduced / 2,
+        .fan = up.fan,
+        .twins = true,
+        .all = rlx_sends_of(4 * up.all.chunks, p.bytes / 2),
+        .all_net = rlx_sends_of(4 * up.all_net.chunks, p.bytes / 2),
     };
 }
 
@@ -265,9 +274,13 @@ static rlx_load blocks_load(rlx_problem p)
         .hop_bytes = moved / hops,
         .messages = hops,
         .bytes = moved,
+        .peers = hops - net_hops,
         .net_messages = net_hops,
         .net_peers = fmin(net_hops, p.nodes - 1),
         .net_bytes = fmin(moved, p.bytes * (1 - exp2(-net_hops))),
+        .all = {p.n - 1, hops * p.bytes / 2},
+        .all_net = {p.aligned ? p.nodes - 1 : fmin(p.n, exp2(net_hops)) - 1,
+                    net_hops * p.bytes / 2},
     };
 }
 

@@ -19,6 +19,7 @@ rlx_shape rlx_shape_of(const rlx_topology *topology)
                        .fewest = l->fewest,
                        .most = l->most,
                        .crowding = topology->crowding,
+                       .one_machine = topology->one_machine,
                        .scattered = !rlx_problem_make(l, 0).in_runs};
     if (l->nodes > 1)
         memcpy(shape.network, topology->network, sizeof shape.network);
@@ -37,17 +38,17 @@ rlx_shape_name rlx_name_shape(const rlx_shape *s)
         snprintf(uneven, sizeof uneven, " of %d to %d", s->fewest, s->most);
     if (s->crowding > 1)
         snprintf(crowded, sizeof crowded, ", %d to a core", s->crowding);
-    if (snprintf(name.text, sizeof name.text, "%d %s ranks %s %d node%s%s%s%s%s", s->ranks,
+    if (snprintf(name.text, sizeof name.text, "%d %s ranks %s %d node%s%s%s%s%s%s", s->ranks,
                  memories[s->fabric], s->scattered ? "scattered over" : "on", s->nodes,
                  s->nodes > 1 ? "s" : "", uneven, *s->network ? " with " : "", s->network,
-                 crowded) < 0)
+                 s->one_machine ? " inside one machine" : "", crowded) < 0)
         *name.text = '\0';
     return name;
 }
 
 static bool on_one_network(const rlx_shape *a, const rlx_shape *b)
 {
-    return strcmp(a->network, b->network) == 0;
+    return strcmp(a->network, b->network) == 0 && a->one_machine == b->one_machine;
 }
 
 /* 0 only between equals. Links count for most, then sharing of cores, which slows every link. */

@@ -11,7 +11,7 @@
 typedef struct {
     rlx_fabric fabric;
     int ranks, nodes, fewest, most, crowding;
-    bool scattered;
+    bool scattered, one_machine;
     char network[RLX_NETWORK_NAME]; /* empty on one node */
 } rlx_shape;
 
@@ -41,7 +41,7 @@ void rlx_tuning_free(rlx_tuning *tuning);
 rlx_shape rlx_shape_of(const rlx_topology *topology);
 
 typedef struct {
-    char text[128];
+    char text[160];
 } rlx_shape_name;
 
 rlx_shape_name rlx_name_shape(const rlx_shape *shape);

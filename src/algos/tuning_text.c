@@ -126,6 +126,14 @@ static rlxResult_t read_placement(reader *r)
     return refuse(r, "placement is \"%s\", but takes blocks or scattered", r->words[1]);
 }
 
+static rlxResult_t read_machines(reader *r)
+{
+    r->open->shape.one_machine = is(r, 1, "one");
+    if (r->open->shape.one_machine || is(r, 1, "many"))
+        return rlxSuccess;
+    return refuse(r, "machines is \"%s\", but takes one or many", r->words[1]);
+}
+
 static rlxResult_t read_network(reader *r)
 {
     const size_t length = strlen(r->words[1]);
@@ -162,6 +170,7 @@ static const struct {
     {"placement", "blocks", 1, read_placement},
     {"ranks-per-core", "1", 1, read_crowding},
     {"network", "tcp", 1, read_network},
+    {"machines", "many", 1, read_machines},
 };
 
 static rlxResult_t read_rate(reader *r, const rlx_rate *rate)
@@ -283,6 +292,7 @@ static rlxResult_t close_topology(const reader *r)
         return refuse(&head, "a topology of %s",
                       s->nodes > 1 ? "several nodes needs a line such as \"network tcp\""
                                    : "one node has no network; remove that line");
+    s->one_machine &= s->nodes > 1;
     const rlx_tuned *first = rlx_tuning_find(r->tuning, s);
     if (first != r->open)
         return refuse(&head, "line %d has this topology too; remove one of the two", first->line);
@@ -380,8 +390,10 @@ static void write_shape(FILE *out, const rlx_shape *s)
     fprintf(out, "topology %s\n    release %d.%d.%d\n    ranks %d\n    nodes %d\n",
             fabrics[s->fabric], RLX_MAJOR, RLX_MINOR, RLX_PATCH, s->ranks, s->nodes);
     if (s->nodes > 1)
-        fprintf(out, "    ranks-per-node %d %d\n    placement %s\n    network %s\n", s->fewest,
-                s->most, s->scattered ? "scattered" : "blocks", s->network);
+        fprintf(out,
+                "    ranks-per-node %d %d\n    placement %s\n    network %s\n    machines %s\n",
+                s->fewest, s->most, s->scattered ? "scattered" : "blocks", s->network,
+                s->one_machine ? "one" : "many");
     fprintf(out, "    ranks-per-core %d\n\n", s->crowding);
 }
 

@@ -73,6 +73,9 @@ static rlxResult_t read_cards(rlx_roster *roster, const card *cards)
             join_crowd(&machine, c);
     }
     roster->shares_cores = ranks_per_core(&machine) > 1;
+    roster->one_machine = roster->layout.nodes > 1 && machine.ranks == roster->nranks;
+    if (roster->one_machine)
+        roster->crowding = (int)rlx_max(roster->crowding, ranks_per_core(&machine));
     return rlxSuccess;
 }
 

@@ -19,6 +19,7 @@ typedef struct {
     rlx_placement placement; /* this rank's */
     int crowding;            /* ranks for each core on the most crowded node, rounded up */
     bool shares_cores;       /* this machine has more ranks than cores, counting all nodes on it */
+    bool one_machine;        /* it has them all, on several nodes; `crowding` is then its own */
     bool all_have_gpus;
     rlx_host_name *hosts; /* by node */
     uint64_t *processes;  /* by rank: rlx_process_token() */

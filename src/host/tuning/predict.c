@@ -33,6 +33,7 @@ static void adopt_links(scenario *s)
             !shape->scattered) {
             topology->fabric = shape->fabric;
             topology->crowding = shape->crowding;
+            topology->one_machine = shape->one_machine;
             memcpy(topology->network, shape->network, sizeof topology->network);
             return;
         }

@@ -158,8 +158,10 @@ rlxResult_t rlx_tuning_open(rlxComm_t comm)
     rlx_topology *const sides[] = {&comm->engine.planner.topology,
                                    comm->gpu ? rlx_gpu_topology(comm) : NULL, NULL};
 
-    for (rlx_topology *const *side = sides; net && *side; side++)
+    for (rlx_topology *const *side = sides; net && *side; side++) {
         name_network(*side, *net->name ? net->name : "unnamed");
+        (*side)->one_machine = comm->roster.one_machine;
+    }
     if (!*comm->settings.tune_file) /* on all ranks, or on none */
         return rlxSuccess;
 
