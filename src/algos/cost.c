@@ -6,9 +6,9 @@
 /* The host's are fitted to measurements. The others are typical of NVLink, PCIe 4 and TCP on a
  * 100 Gbit/s network, and have not been measured with rlx. */
 static const rlxRates_t built_in[] = {
-    [RLX_FABRIC_HOST] = {0.05, 100, {0.1, 0.08, 14}, {5, 2, 12}},
-    [RLX_FABRIC_GPU_PEER] = {3, 1500, {1.2, 0.3, 300}, {5, 2, 12}},
-    [RLX_FABRIC_GPU_PINNED] = {3, 1500, {3, 0.8, 24}, {5, 2, 12}},
+    [RLX_FABRIC_HOST] = {0.05, 100, {0.1, 0.08, 14}, {2, 5, 12}},
+    [RLX_FABRIC_GPU_PEER] = {3, 1500, {1.2, 0.3, 300}, {2, 5, 12}},
+    [RLX_FABRIC_GPU_PINNED] = {3, 1500, {3, 0.8, 24}, {2, 5, 12}},
 };
 
 /* Between the nodes of one machine; fitted to TCP over virtual Ethernet. */
@@ -26,7 +26,8 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 /* For a waiting rank to hand its core to another. */
 #define TURN_MICROSECONDS 1.6
 
-/* The share of a port's bandwidth that is lost each time the flows that meet there double. */
+/* The share that a port, and a rank that drives it, lose each time the flows that meet there
+ * double. */
 #define CONGESTION 0.1
 
 /* The share that a CPU loses each time the links that it streams through double, since each link's
@@ -111,6 +112,11 @@ static crossing cross(const estimate *e, bool remote)
                       remote ? bytes * e->prices.port_byte : 0, trips * link->latency};
 }
 
+static double congestion(const estimate *e)
+{
+    return 1 + CONGESTION * log2(fmax(1, e->load->net_peers));
+}
+
 /* For the ranks' own time at one end of so many chunks. */
 static double handling(const estimate *e, rlx_sends all, double net_chunks)
 {
@@ -118,7 +124,7 @@ static double handling(const estimate *e, rlx_sends all, double net_chunks)
     const double byte = e->prices.local.byte * (1 + SCATTER * log2(links));
     return fmax(0, all.chunks - net_chunks) * e->near.slices * e->near.message +
            fmax(0, all.bytes - net_chunks * e->net_chunk) * byte +
-           net_chunks * e->far.slices * e->far.end;
+           net_chunks * e->far.slices * e->far.end * congestion(e);
 }
 
 static double busiest_rank(const estimate *e)
@@ -141,8 +147,7 @@ static double all_cores(const estimate *e)
 
 static double busiest_port(const estimate *e)
 {
-    return e->load->net_bytes * e->prices.port_byte *
-           (1 + CONGESTION * log2(fmax(1, e->load->net_peers)));
+    return e->load->net_bytes * e->prices.port_byte * congestion(e);
 }
 
 /* A link passes only as many slices in a round trip as it has slots. */

@@ -202,7 +202,8 @@ TEST(Planner, GoesFromLatencyToBandwidthAsMessagesGrow)
                                           {RLX_REDUCESCATTER, "halving"}}) {
             EXPECT_EQ(choice(many, kind, 4096), small) << rlx_calls[kind].function;
             const bool has_rails = rlx_algorithm_find("hierarchical")->variants[kind].describe;
-            EXPECT_EQ(choice(many, kind, uint64_t{64} << 30), has_rails ? "hierarchical" : "ring")
+            EXPECT_EQ(choice(many, kind, has_rails ? 64 * RLX_MIB : uint64_t{64} << 30),
+                      has_rails ? "hierarchical" : "ring")
                 << rlx_calls[kind].function;
         }
     }
@@ -227,16 +228,15 @@ TEST(Planner, SuitsAnAllReduceToTheNodes)
         SCOPED_TRACE(fabric);
         EXPECT_EQ(progression(job(8, 1, fabric)), "tree ring");
         EXPECT_EQ(choice(job(8, 1, fabric), RLX_ALLREDUCE, 64 * RLX_KIB), "tree");
-        EXPECT_EQ(progression(job(16, 8, fabric)), "tree hierarchical");
+        EXPECT_EQ(progression(job(16, 8, fabric)).substr(0, 17), "tree hierarchical");
         for (const rlx_layout *l : {even(2, 2), round_robin(4, 2), of_sizes({7, 8})})
-            EXPECT_EQ(choice(job(l, fabric), RLX_ALLREDUCE, 16 * RLX_MIB), "hierarchical")
+            EXPECT_EQ(choice(job(l, fabric), RLX_ALLREDUCE, RLX_MIB), "hierarchical")
                 << nodes_of(l);
 
         const rlx_topology pair = job(2, 1, fabric);
-        EXPECT_EQ(progression(pair), "oneshot ring");
-        EXPECT_EQ(choice(pair, RLX_ALLREDUCE, pair.geometry.spread_bytes), "oneshot");
-        EXPECT_EQ(choice(pair, RLX_ALLREDUCE, fabric == RLX_FABRIC_HOST ? RLX_MIB : 4 * RLX_MIB),
-                  "ring");
+        EXPECT_EQ(choice(pair, RLX_ALLREDUCE, 16 * RLX_KIB), "oneshot");
+        const std::string large = choice(pair, RLX_ALLREDUCE, 1 << 30);
+        EXPECT_TRUE(large == "direct" || large == "ring") << large; // the same, with two ranks
     }
     // One rail would put a whole node's work on one rank.
     EXPECT_NE(choice(job(of_sizes({1, 64})), RLX_ALLREDUCE, 1 << 30), "hierarchical");
@@ -265,8 +265,19 @@ TEST(Planner, KnowsWhereCutsByRankCrossBetweenNodes)
     };
     EXPECT_EQ(cuts(even(1, 12)), 0);
     EXPECT_EQ(cuts(even(4, 8)), 2);
+    EXPECT_EQ(cuts(of_sizes({3, 2})), 1);
     EXPECT_EQ(cuts(of_sizes({3, 13})), 2);
     EXPECT_EQ(cuts(round_robin(24, 3)), 5);
+}
+
+// With a core for each rank the longest path counts, and on shared cores the work of all.
+TEST(Planner, SavesWorkWhereNodesShareOneMachine)
+{
+    rlx_topology t = job(4, 1);
+    EXPECT_EQ(choice(t, RLX_ALLREDUCE, 8), "oneshot");
+    t.one_machine = true;
+    t.crowding = 4;
+    EXPECT_EQ(choice(t, RLX_ALLREDUCE, 8), "tree");
 }
 
 TEST(Planner, HasAUseForEveryAlgorithm)

@@ -16,6 +16,9 @@ add_library(corrupt_rlx MODULE corrupt_rlx.c corrupt_rma.c)
 target_include_directories(corrupt_rlx PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(corrupt_rlx PRIVATE ${CMAKE_DL_LIBS})
 
+add_executable(tuned tuned.c)
+target_link_libraries(tuned PRIVATE rlx)
+
 add_executable(observed observed.c)
 target_link_libraries(observed PRIVATE rlx Threads::Threads)
 
@@ -26,7 +29,7 @@ if(NOT Python3_FOUND)
 endif()
 
 set(env TEST_BUILD=${PROJECT_BINARY_DIR} TEST_SHIM=$<TARGET_FILE:corrupt_rlx>)
-list(APPEND env TEST_OBSERVED=$<TARGET_FILE:observed>)
+list(APPEND env TEST_OBSERVED=$<TARGET_FILE:observed> TEST_TUNED=$<TARGET_FILE:tuned>)
 if(RLX_HAVE_CUDA AND RLX_NVTX_INCLUDE_DIR)
   add_library(nvtx_recorder MODULE nvtx_recorder.c)
   target_include_directories(nvtx_recorder SYSTEM PRIVATE ${RLX_NVTX_INCLUDE_DIR})
@@ -50,6 +53,8 @@ endfunction()
 
 add_program_test(info)
 add_program_test(check)
+add_program_test(tune)
+add_program_test(simulate no-tsan) # it has one thread
 add_program_test(observe)
 add_program_test(perf_flags)
 add_program_test(perf_host)
