@@ -26,13 +26,15 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 /* For a waiting rank to hand its core to another. */
 #define TURN_MICROSECONDS 1.6
 
-/* The share that a port, and a rank that drives it, lose each time the flows that meet there
- * double. */
+/* The share of a port's bandwidth that is lost each time the flows that meet there double. */
 #define CONGESTION 0.1
 
 /* The share that a CPU loses each time the links that it streams through double, since each link's
  * slots take their own room in its caches. */
 #define SCATTER 0.2
+
+/* Neither gets worse beyond this many. */
+#define MANY_LINKS 8
 
 /* UCX's own default, over TCP. */
 #define UCX_EAGER_BYTES 8192
@@ -112,19 +114,19 @@ static crossing cross(const estimate *e, bool remote)
                       remote ? bytes * e->prices.port_byte : 0, trips * link->latency};
 }
 
-static double congestion(const estimate *e)
+static double slowed(double share, double links)
 {
-    return 1 + CONGESTION * log2(fmax(1, e->load->net_peers));
+    return 1 + share * log2(fmin(fmax(1, links), MANY_LINKS));
 }
 
 /* For the ranks' own time at one end of so many chunks. */
 static double handling(const estimate *e, rlx_sends all, double net_chunks)
 {
-    const double links = e->topology->fabric == RLX_FABRIC_HOST ? fmax(1, e->load->peers) : 1;
-    const double byte = e->prices.local.byte * (1 + SCATTER * log2(links));
+    const double links = e->topology->fabric == RLX_FABRIC_HOST ? e->load->peers : 1;
+    const double byte = e->prices.local.byte * slowed(SCATTER, links);
     return fmax(0, all.chunks - net_chunks) * e->near.slices * e->near.message +
            fmax(0, all.bytes - net_chunks * e->net_chunk) * byte +
-           net_chunks * e->far.slices * e->far.end * congestion(e);
+           net_chunks * e->far.slices * e->far.end * slowed(SCATTER, e->load->net_peers);
 }
 
 static double busiest_rank(const estimate *e)
@@ -147,7 +149,7 @@ static double all_cores(const estimate *e)
 
 static double busiest_port(const estimate *e)
 {
-    return e->load->net_bytes * e->prices.port_byte * congestion(e);
+    return e->load->net_bytes * e->prices.port_byte * slowed(CONGESTION, e->load->net_peers);
 }
 
 /* A link passes only as many slices in a round trip as it has slots. */

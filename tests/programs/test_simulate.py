@@ -55,6 +55,7 @@ class SimulateTest(ProgramTest):
         self.expect(times, {"direct": 15 * 10000})
 
     def test_the_model_agrees(self):
+        """Only the model charges for using many links at once, by a factor of up to 1.6."""
         shapes = ["1 --mem host", "8 --ranks-per-node 1", "4 --mem host", "8 --mem device"]
         for collective in ["allreduce", "reduce", "broadcast", "allgather", "alltoall", "scatter"]:
             for shape in shapes:
@@ -65,7 +66,7 @@ class SimulateTest(ProgramTest):
                         for name, time in times.items():
                             self.assertTrue(0.5 < model[size][name] / time < 2, name)
                         choice = min(times, key=model[size].get)
-                        self.assertLess(times[choice] / min(times.values()), 1.35)
+                        self.assertLess(times[choice] / min(times.values()), 1.6)
 
     def test_where_tree_gives_way(self):
         flags = "allreduce --nodes 32 --ranks-per-node 1 -e 256M"
