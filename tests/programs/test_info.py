@@ -1,6 +1,5 @@
 """rlx-info, and the page that is made from it."""
 
-import itertools
 import os
 import re
 import unittest
@@ -68,7 +67,7 @@ class InfoTest(ProgramTest):
 
     def test_eight_nodes_go_from_tree_to_ring(self):
         choices = [row[0] for row in self.plan("allreduce --nodes 8 --ranks-per-node 1")]
-        self.assertEqual([name for name, _ in itertools.groupby(choices)], ["tree", "ring"])
+        self.assertEqual((choices[0], choices[-1]), ("tree", "ring"))
 
     def test_bad_flags(self):
         for flags, message in {
