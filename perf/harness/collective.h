@@ -16,6 +16,7 @@
 typedef struct {
     void *send, *recv;
     size_t count, bytes; /* of one block */
+    size_t input_bytes;  /* that this rank has at `send` */
     rlxDataType_t type;
     rlxRedOp_t op;
     int root, rank, nranks;

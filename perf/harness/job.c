@@ -101,7 +101,7 @@ perf_job perf_job_start(const perf_options *o)
 
     if (job.uses_mpi && o->processes)
         PERF_REFUSE("--ranks starts its own processes: leave out either it or mpirun");
-    if (!job.uses_mpi && o->compare_mpi)
+    if (!job.uses_mpi && o->rival == PERF_MPI)
         PERF_REFUSE("--compare mpi needs processes that mpirun started");
     if (!job.uses_mpi && mpi_network)
         PERF_REFUSE("--net mpi needs processes that mpirun started");

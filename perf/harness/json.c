@@ -78,7 +78,7 @@ static void put_setup(FILE *file, const perf_results *r)
     fputs("\n  ],\n", file);
 }
 
-static void put_timing(FILE *file, const char *key, const perf_timing *t, bool compared)
+static void put_timing(FILE *file, const char *key, const perf_timing *t, perf_library rival)
 {
     fprintf(file, ",\n     \"%s\": {\"iters\": %d, \"time\": %.9g, \"alg_bw\": %.9g, ", key,
             t->iters, t->microseconds, t->algbw);
@@ -87,8 +87,9 @@ static void put_timing(FILE *file, const char *key, const perf_timing *t, bool c
         fputs("null", file);
     else
         fprintf(file, "%lld", t->wrong);
-    if (compared)
-        fprintf(file, ", \"mpi_time\": %.9g, \"ratio\": %.9g", t->mpi_microseconds, perf_ratio(t));
+    if (rival)
+        fprintf(file, ", \"%s_time\": %.9g, \"ratio\": %.9g", rival == PERF_MPI ? "mpi" : "plain",
+                t->rival_microseconds, perf_ratio(t));
     fputc('}', file);
 }
 
@@ -101,9 +102,9 @@ static void put_row(FILE *file, const perf_worker *w, const perf_row *row)
     fprintf(file, "\"redop\": \"%s\", \"root\": %d", t->op ? t->op->name : "none", t->root);
     if (row->algorithm)
         fprintf(file, ", \"algorithm\": \"%s\"", row->algorithm);
-    put_timing(file, "out_of_place", &row->out_of_place, w->options->compare_mpi);
+    put_timing(file, "out_of_place", &row->out_of_place, w->options->rival);
     if (!w->collective->no_in_place)
-        put_timing(file, "in_place", &row->in_place, w->options->compare_mpi);
+        put_timing(file, "in_place", &row->in_place, w->options->rival);
     fputc('}', file);
 }
 
@@ -125,9 +126,9 @@ void perf_json_write(FILE *file, const perf_results *r)
         put_row(file, w, &r->rows[i]);
     }
     fputs("\n  ],\n", file);
-    if (w->options->compare_mpi)
+    if (w->options->rival)
         put_ratios(file, "out_of_place_ratio", perf_results_ratios(r, false));
-    if (w->options->compare_mpi && !w->collective->no_in_place)
+    if (w->options->rival && !w->collective->no_in_place)
         put_ratios(file, "in_place_ratio", perf_results_ratios(r, true));
     fprintf(file, "  \"average_bus_bw\": %.9g,\n  \"nwrong\": ", perf_results_mean_busbw(r));
     if (w->options->checks)

@@ -64,7 +64,7 @@ static int list_tests(const perf_worker *w, perf_test tests[static PERF_TYPES * 
             const perf_op *op = reduces ? &perf_ops[i] : NULL;
             const bool asked = (!o->type || o->type == type) && (!op || !o->op || o->op == op);
             const bool legal = !op || !op->integers_only || !type->precision;
-            if (asked && legal && (!o->compare_mpi || perf_compare_can(type, op)))
+            if (asked && legal && (o->rival != PERF_MPI || perf_compare_can(type, op)))
                 tests[count++] = (perf_test){.type = type, .op = op};
         }
     }

@@ -76,19 +76,20 @@ static void time_in_turns(const perf_worker *w, perf_timing *t)
     double times[2][PERF_COMPARE_ROUNDS];
 
     if (o->warmup_iters)
-        perf_run_timed(w, PERF_MPI, o->warmup_iters);
+        perf_run_timed(w, o->rival, o->warmup_iters);
     t->iters = o->iters ? o->iters : LEAST_ITERS_IN_A_ROUND;
     /* One interruption can make a few calls seem to last long enough; two in a row are rare. */
     run_for(w, MEASURABLE_SECONDS, &t->iters);
     run_for(w, MEASURABLE_SECONDS, &t->iters);
     for (int round = 0; round < PERF_COMPARE_ROUNDS; round++) {
-        for (perf_library library = PERF_RLX; library <= PERF_MPI; library++) {
+        for (int turn = 0; turn < 2; turn++) {
+            const perf_library library = turn ? o->rival : PERF_RLX;
             perf_run_once(w, library); /* neither pays for the caches that the other left */
-            times[library][round] = reported(w, perf_run_timed(w, library, t->iters));
+            times[turn][round] = reported(w, perf_run_timed(w, library, t->iters));
         }
     }
-    t->microseconds = median(times[PERF_RLX], PERF_COMPARE_ROUNDS);
-    t->mpi_microseconds = median(times[PERF_MPI], PERF_COMPARE_ROUNDS);
+    t->microseconds = median(times[0], PERF_COMPARE_ROUNDS);
+    t->rival_microseconds = median(times[1], PERF_COMPARE_ROUNDS);
 }
 
 static long long check(const perf_worker *w, const perf_test *test, perf_library library)
@@ -110,20 +111,20 @@ static perf_timing measure(perf_worker *w, const perf_test *test, bool in_place,
 {
     const perf_options *o = w->options;
     const int laps = w->collective->bus_laps;
-    perf_timing t = {.wrong = -1, .mpi_wrong = -1};
+    perf_timing t = {.wrong = -1, .rival_wrong = -1};
 
     perf_test_begin(w, test, in_place);
     perf_test_prepare(w, test, 0);
     if (o->warmup_iters && !o->graph_launches)
         perf_run_timed(w, PERF_RLX, o->warmup_iters);
-    if (o->compare_mpi)
+    if (o->rival)
         time_in_turns(w, &t);
     else
         time_alone(w, &t);
     if (checked)
         t.wrong = check(w, test, PERF_RLX);
-    if (checked && o->compare_mpi && !(in_place && w->collective->mpi_in_place_differs))
-        t.mpi_wrong = check(w, test, PERF_MPI);
+    if (checked && o->rival == PERF_MPI && !(in_place && w->collective->mpi_in_place_differs))
+        t.rival_wrong = check(w, test, PERF_MPI);
     perf_test_end(w, test);
 
     t.microseconds = fmax(t.microseconds, 1e-6); /* a coarse clock may not have ticked */

@@ -10,8 +10,8 @@ typedef struct {
     int iters;
     double microseconds, algbw, busbw; /* for a call; in GB/s */
     long long wrong;                   /* over all ranks and checks; -1 if unchecked */
-    double mpi_microseconds;           /* these two with --compare mpi */
-    long long mpi_wrong;
+    double rival_microseconds;         /* these two with --compare */
+    long long rival_wrong;
 } perf_timing;
 
 typedef struct {

@@ -14,7 +14,7 @@
 #define MAX_BYTES ((size_t)1 << 46)
 enum { MAX_LOCAL = 1024, MAX_AGGREGATED = 1 << 16 };
 
-enum { MEM = 256, RANKS, SHARE_GPU, SHOW_PLAN, COMPARE, NET };
+enum { MEM = 256, RANKS, SHARE_GPU, SHOW_PLAN, COMPARE, REWRITE, NET };
 
 typedef struct {
     int key;
@@ -49,7 +49,8 @@ static const flag flags[] = {
     {NET, "net", "NAME", "what carries data between nodes: tcp, ucx or mpi"},
     {SHARE_GPU, "share-gpu", NULL, "put all of a thread's ranks on one GPU and one stream"},
     {SHOW_PLAN, "show-plan", NULL, "print the planner's choice for each size"},
-    {COMPARE, "compare", "mpi", "time MPI's matching call too, and print the ratio"},
+    {COMPARE, "compare", "mpi|plain", "also time MPI's call, or rlx's on aligned floats"},
+    {REWRITE, "rewrite", NULL, "overwrite the input before each call, and count that time too"},
     {'h', "help", NULL, "print this"},
 };
 enum { FLAGS = sizeof flags / sizeof *flags };
@@ -198,14 +199,15 @@ static void apply(perf_options *o, const flag *f, const char *text)
     case RANKS: o->processes = parse_int(f, text, 1, MAX_LOCAL); break;
     case SHARE_GPU: o->share_gpu = true; break;
     case SHOW_PLAN: o->show_plan = true; break;
+    case REWRITE: o->rewrite = true; break;
     // clang-format on
     case 'r':
         o->root = strcmp(text, "all") == 0 ? PERF_EVERY_ROOT : parse_int(f, text, -1, INT_MAX);
         break;
     case COMPARE:
-        if (strcmp(text, "mpi") != 0)
-            refuse(f, text, "mpi");
-        o->compare_mpi = true;
+        if (strcmp(text, "mpi") != 0 && strcmp(text, "plain") != 0)
+            refuse(f, text, "mpi or plain");
+        o->rival = strcmp(text, "mpi") == 0 ? PERF_MPI : PERF_PLAIN;
         break;
     case NET:
         if (strcmp(text, "tcp") != 0 && strcmp(text, "ucx") != 0 && strcmp(text, "mpi") != 0)
@@ -238,11 +240,12 @@ static void reconcile(perf_options *o, const perf_collective *collective)
         need_device(o, "-G");
     if (o->share_gpu)
         need_device(o, "--share-gpu");
-    if (o->compare_mpi) {
+    if (o->rewrite && o->side == PERF_DEVICE)
+        PERF_REFUSE("--rewrite needs host memory, not device memory");
+    if (o->rival == PERF_MPI)
         perf_compare_vet(o, collective);
-        if (!o->symmetric)
-            o->side = PERF_HOST;
-    }
+    if ((o->rival == PERF_MPI || o->rewrite) && !o->symmetric)
+        o->side = PERF_HOST;
 }
 
 static const flag *find_flag(int key)

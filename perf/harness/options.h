@@ -6,6 +6,8 @@
 #include "types.h"
 
 typedef enum { PERF_ANY_SIDE, PERF_HOST, PERF_DEVICE } perf_side;
+/* Who makes a call. A plain one is rlx's on aligned floats that fill whole cache lines. */
+typedef enum { PERF_RLX, PERF_MPI, PERF_PLAIN } perf_library;
 enum { PERF_RANK0, PERF_MEAN, PERF_MIN, PERF_MAX };
 enum { PERF_NO_WAIT = 0, PERF_WAIT_ALONE = 2 }; /* -z 1 and 3 wait, then meet the others */
 enum { PERF_EVERY_ROOT = -1 };
@@ -22,8 +24,9 @@ typedef struct {
     int threads, ranks_per_thread;
     int average, blocking, timeout, unalign, graph_launches;
     perf_side side;
-    bool symmetric, registered, share_gpu, show_plan, compare_mpi;
-    const char *net; /* NULL: the library's choice */
+    bool symmetric, registered, share_gpu, show_plan, rewrite;
+    perf_library rival; /* PERF_RLX: none */
+    const char *net;    /* NULL: the library's choice */
     const char *json_path;
     int argc;
     char **argv;

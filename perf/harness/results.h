@@ -11,7 +11,7 @@ typedef struct {
     unsigned char uuid[16];
 } perf_place;
 
-/* Of MPI's time over rlx's. */
+/* Of the rival's time over rlx's. */
 typedef struct {
     double minimum, geometric_mean;
 } perf_ratios;
@@ -39,7 +39,7 @@ perf_ratios perf_results_ratios(const perf_results *r, bool in_place);
 
 static inline double perf_ratio(const perf_timing *t)
 {
-    return t->mpi_microseconds / t->microseconds;
+    return t->rival_microseconds / t->microseconds;
 }
 
 #endif

@@ -2,17 +2,28 @@
 
 #include "fail.h"
 
+#include <string.h>
+
 typedef struct {
     perf_library library;
     int iters, calls_per_iter, graph_launches;
+    bool timed; /* so its results are not checked */
 } workload;
 
-static void post_group(const perf_worker *w, int calls)
+/* As after a computation, each input is then dirty in its own rank's cache and in no other. The
+ * bytes make a normal number of every type. */
+static void rewrite_inputs(const perf_worker *w, const perf_call *by_rank)
+{
+    for (int i = 0; i < w->count; i++)
+        memset(by_rank[i].send, 0x3c, by_rank[i].input_bytes);
+}
+
+static void post_group(const perf_worker *w, const perf_call *by_rank, int calls)
 {
     perf_require(rlxGroupStart(), NULL);
     for (int n = 0; n < calls; n++)
         for (int i = 0; i < w->count; i++)
-            perf_require(w->collective->run(&w->calls[i]), w->calls[i].comm);
+            perf_require(w->collective->run(&by_rank[i]), by_rank[i].comm);
     perf_require(rlxGroupEnd(), NULL);
 }
 
@@ -26,17 +37,20 @@ static void wait_for_gpus(const perf_worker *w)
 static void post(const perf_worker *w, workload load)
 {
     const perf_collective *c = w->collective;
-    const perf_call *call = w->calls;
+    const perf_call *call = w->calls + (load.library == PERF_PLAIN ? w->count : 0);
     const bool mpi = load.library == PERF_MPI;
     const bool grouped = load.calls_per_iter > 1 || w->count > 1;
     const int blocking = w->options->blocking;
+    const bool rewrite = load.timed && w->options->rewrite;
 
     for (int iter = 0; iter < load.iters; iter++) {
+        if (rewrite)
+            rewrite_inputs(w, call);
         if (mpi) {
             for (int n = 0; n < load.calls_per_iter; n++)
                 c->run_mpi(call); /* MPI ends the job on an error */
         } else if (grouped) {
-            post_group(w, load.calls_per_iter);
+            post_group(w, call, load.calls_per_iter);
         } else {
             perf_require(c->run(call), call->comm);
         }
@@ -105,8 +119,8 @@ static double run(const perf_worker *w, workload load, bool warm_graph)
 perf_summary perf_run_timed(const perf_worker *w, perf_library library, int iters)
 {
     const perf_options *o = w->options;
-    const double seconds =
-        run(w, (workload){library, iters, o->agg_iters, o->graph_launches}, o->warmup_iters > 0);
+    const double seconds = run(w, (workload){library, iters, o->agg_iters, o->graph_launches, true},
+                               o->warmup_iters > 0);
     const double calls = (double)iters * o->agg_iters * (o->graph_launches ? o->graph_launches : 1);
 
     return perf_job_summarize(&w->member, seconds / calls);
@@ -114,5 +128,5 @@ perf_summary perf_run_timed(const perf_worker *w, perf_library library, int iter
 
 void perf_run_once(const perf_worker *w, perf_library library)
 {
-    run(w, (workload){library, 1, 1, w->options->graph_launches > 0}, false);
+    run(w, (workload){library, 1, 1, w->options->graph_launches > 0, false}, false);
 }

@@ -5,8 +5,6 @@
 
 #include "worker.h"
 
-typedef enum { PERF_RLX, PERF_MPI } perf_library;
-
 /* Runs iterations as the options say. Returns the seconds that a call took, on average. */
 perf_summary perf_run_timed(const perf_worker *w, perf_library library, int iters);
 

@@ -13,7 +13,7 @@ static void print_options(const perf_options *o)
     else
         printf("%zu(bytes)", o->step_bytes);
     printf(" warmup iters: %d iters: ", o->warmup_iters);
-    if (o->compare_mpi || (!o->iters && !o->graph_launches))
+    if (o->rival || (!o->iters && !o->graph_launches))
         printf("auto");
     else
         printf("%d", o->iters ? o->iters : PERF_DEFAULT_ITERS);
@@ -45,7 +45,9 @@ static void print_caveats(const perf_results *r)
         printf("# There is no in-place form: those columns time the out-of-place call again.\n");
     if (o->show_plan && c->plan == rlxCollMax)
         printf("# There is no plan to show: a message goes straight to its peer.\n");
-    if (o->compare_mpi && (!o->type || (c->reduces && !o->op)))
+    if (o->rewrite)
+        printf("# Times include overwriting the input before each call.\n");
+    if (o->rival == PERF_MPI && (!o->type || (c->reduces && !o->op)))
         printf("# Types and operators that MPI lacks are left out.\n");
 }
 
@@ -117,31 +119,33 @@ void perf_table_row(const perf_row *row)
 static void print_ratio(const perf_timing *t)
 {
     print_number(11, t->microseconds);
-    print_number(11, t->mpi_microseconds);
+    print_number(11, t->rival_microseconds);
     printf(" %7.2f", perf_ratio(t));
 }
 
 static void print_comparison(const perf_results *r)
 {
-    printf("#\n# Against MPI: medians of %d rounds in turns. A ratio above 1 means that rlx is "
+    const char *rival = r->worker->options->rival == PERF_MPI ? "MPI" : "plain";
+
+    printf("#\n# Against %s: medians of %d rounds in turns. A ratio above 1 means that rlx is "
            "faster.\n",
-           PERF_COMPARE_ROUNDS);
+           rival, PERF_COMPARE_ROUNDS);
     printf("#%72s%30s\n", "out-of-place", "in-place");
     printf("#%11s %12s %9s %7s %5s", "size", "count", "type", "redop", "root");
     for (int half = 0; half < 2; half++)
-        printf(" %11s %11s %7s", "rlx(us)", "MPI(us)", "ratio");
+        printf(" %11s %7s(us) %7s", "rlx(us)", rival, "ratio");
     for (const perf_row *row = r->rows; row < r->rows + r->nrows; row++) {
         printf("\n# ");
         print_test(&row->test, 10);
         print_ratio(&row->out_of_place);
         print_ratio(&row->in_place);
-        if (row->out_of_place.mpi_wrong > 0 || row->in_place.mpi_wrong > 0)
+        if (row->out_of_place.rival_wrong > 0 || row->in_place.rival_wrong > 0)
             printf("  (MPI's result differs from the reference)");
     }
     printf("\n");
     for (int in_place = 0; in_place < (r->worker->collective->no_in_place ? 1 : 2); in_place++) {
         const perf_ratios ratios = perf_results_ratios(r, in_place);
-        printf("# MPI / rlx, %-12s: minimum %.2f, geometric mean %.2f\n",
+        printf("# %s / rlx, %-12s: minimum %.2f, geometric mean %.2f\n", rival,
                in_place ? "in-place" : "out-of-place", ratios.minimum, ratios.geometric_mean);
     }
 }
@@ -154,7 +158,7 @@ void perf_table_footer(const perf_results *r)
 
     printf("# Out of bounds values : %lld %s\n", wrong, wrong ? "FAILED" : verdict);
     printf("# Avg bus bandwidth    : %g\n", perf_results_mean_busbw(r));
-    if (o->compare_mpi)
+    if (o->rival)
         print_comparison(r);
     if (fflush(stdout) != 0 || ferror(stdout))
         PERF_FAIL("cannot write the table to stdout");

@@ -33,6 +33,19 @@ static void place_buffers(const perf_worker *w, const perf_rank *r, size_t skip,
         recv += r->rank * call->bytes;
     call->send = send;
     call->recv = recv;
+    call->input_bytes = blocks(c->send, call) * call->bytes;
+}
+
+static perf_call make_plain(const perf_worker *w, const perf_rank *r, perf_call call)
+{
+    const size_t line = 64;
+
+    call.type = rlxFloat32;
+    call.op = rlxSum;
+    call.bytes -= call.bytes % (call.bytes < line ? sizeof(float) : line);
+    call.count = call.bytes / sizeof(float);
+    place_buffers(w, r, 0, &call);
+    return call;
 }
 
 static bool is_mulsum(const perf_test *test) { return test->op && test->op->op == PERF_MULSUM; }
@@ -54,7 +67,8 @@ void perf_test_begin(perf_worker *w, const perf_test *test, bool in_place)
                             .comm = r->comm,
                             .stream = r->gpu ? r->gpu->stream : RLX_STREAM_HOST};
         place_buffers(w, r, w->options->unalign * test->type->bytes, call);
-        if (w->options->compare_mpi)
+        w->calls[w->count + i] = make_plain(w, r, *call);
+        if (w->options->rival == PERF_MPI)
             perf_compare_translate(call);
         if (is_mulsum(test)) {
             uint64_t scalar = perf_values_scalar(test->type, r->rank);

@@ -75,8 +75,10 @@ static void open_gpus(perf_worker *w)
         PERF_FAIL("these flags need a GPU, and RLX_DEVICE says to use none");
     if (!bound)
         return;
-    if (o->compare_mpi)
+    if (o->rival == PERF_MPI)
         PERF_REFUSE("MPI has no device memory to compare on: say --mem symmetric-host");
+    if (o->rewrite)
+        PERF_REFUSE("--rewrite needs host memory: say --mem symmetric-host");
 
     w->ngpus = o->share_gpu ? 1 : w->count;
     w->gpus = perf_calloc(w->ngpus, sizeof *w->gpus);
@@ -97,7 +99,7 @@ perf_worker perf_worker_open(const perf_collective *collective, const perf_optio
                      .nranks = member.count * count,
                      .count = count,
                      .ranks = perf_calloc(count, sizeof(perf_rank)),
-                     .calls = perf_calloc(count, sizeof(perf_call))};
+                     .calls = perf_calloc(2 * (size_t)count, sizeof(perf_call))};
 
     if (perf_is_rooted(collective) && options->root >= w.nranks)
         PERF_REFUSE("-r (--root) is %d, and the last rank is %d", options->root, w.nranks - 1);

@@ -23,7 +23,7 @@ typedef struct {
     int nranks; /* in the whole job */
     int count;  /* in this thread */
     perf_rank *ranks;
-    perf_call *calls; /* the current test's, for each rank */
+    perf_call *calls; /* the current test's, for each rank; then as many plain ones */
     int ngpus;        /* 0 on host memory; 1 with --share-gpu; else one for each rank */
     perf_gpu *gpus;
     perf_graph *graphs;

@@ -65,7 +65,7 @@ void perf_bench_open_window(perf_bench *b, size_t bytes, int unit)
 {
     MPI_Info hints;
 
-    if (!b->options.compare_mpi)
+    if (b->options.rival != PERF_MPI)
         return;
     MPI_Info_create(&hints);
     MPI_Info_set(hints, "accumulate_ordering", "none");

@@ -64,11 +64,13 @@ perf_options perf_rma_parse(const perf_program *p, int argc, char **argv)
     o.argc = argc;
     o.argv = argv;
     free(words);
+    if (o.rival == PERF_PLAIN)
+        PERF_REFUSE("one-sided calls have no plain form: --compare takes mpi");
     if (!o.min_bytes)
         PERF_REFUSE("the first size (-b) must be above 0");
     if (p->host_only && (o.side == PERF_DEVICE || o.symmetric))
         PERF_REFUSE("batches work on host memory only: --mem takes host");
-    if (o.compare_mpi && o.max_bytes > INT_MAX)
+    if (o.rival == PERF_MPI && o.max_bytes > INT_MAX)
         PERF_REFUSE("MPI has no counts above %d: lower -e", INT_MAX);
     return o;
 }

@@ -181,13 +181,13 @@ int perf_indexed_main(bool updates, int argc, char **argv)
         x.values[k] = 1 + k % 3;
 
     if (x.bench.rank == 0)
-        print_header(o->compare_mpi);
+        print_header(o->rival == PERF_MPI);
     for (size_t bytes = o->min_bytes; bytes <= o->max_bytes;
          bytes = perf_options_next_size(o, bytes)) {
         x.owned = (bytes + sizeof(uint64_t) - 1) / sizeof(uint64_t);
         lowest = fmin(lowest, measure_row(&x));
     }
-    if (x.bench.rank == 0 && o->compare_mpi)
+    if (x.bench.rank == 0 && o->rival == PERF_MPI)
         printf("# MPI's time / rlx's: minimum %.2f\n", lowest);
     free(x.indices);
     free(x.values);

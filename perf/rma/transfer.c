@@ -223,7 +223,7 @@ int perf_transfer_main(bool puts, int argc, char **argv)
     for (t.bytes = o->min_bytes; t.bytes <= o->max_bytes;
          t.bytes = perf_options_next_size(o, t.bytes))
         lowest = fmin(lowest, measure_row(&t));
-    if (t.bench.rank == 0 && o->compare_mpi)
+    if (t.bench.rank == 0 && o->rival == PERF_MPI)
         printf("# MPI's time / rlx's: minimum %.2f\n", lowest);
     release(&t);
     return perf_bench_close(&t.bench);

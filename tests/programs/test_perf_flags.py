@@ -35,7 +35,8 @@ BAD = {
     "-G 1 --mem host": "-G needs device memory",
     "-G 1 -z 1": "-z cannot wait",
     "--share-gpu --mem host": "--share-gpu needs device memory",
-    "--compare nccl": "--compare takes mpi",
+    "--compare nccl": "--compare takes mpi or plain",
+    "--rewrite --mem device": "--rewrite needs host memory",
     "-J /dev/null/out.json": "cannot write '/dev/null/out.json'",
     "-b 8 -e 8 -J /dev/full": "cannot write '/dev/full'",
 }

@@ -94,6 +94,15 @@ class HostTest(ProgramTest):
             with self.subTest(flags):
                 self.right(perf("sendrecv", f"--ranks 2 -b 4K -e 4K {flags}"))
 
+    def test_rewritten_inputs_and_plain_rivals_leave_the_checks_right(self):
+        flags = "--ranks 2 -d bfloat16 -u 1 -b 12 -e 3K -f 250 --rewrite --compare plain"
+        for program in ["all_reduce", "scatter"]:
+            with self.subTest(program):
+                result = perf(program, flags)
+                self.assertEqual([row.size for row in self.right(result)], [12, 3000])
+                self.assertIn("# Times include overwriting", result.out)
+                self.assertIn("# plain / rlx, out-of-place: minimum", result.out)
+
     def test_sizes(self):
         for flags, sizes in [
             ("-b 1K -e 3K -i 1024", [1024, 2048, 3072]),
