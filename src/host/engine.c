@@ -1,9 +1,11 @@
 #include "host/engine.h"
 
+#include "algos/cut.h"
 #include "algos/geometry.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "host/background.h"
+#include "host/comm.h"
 #include "host/rma/station.h"
 #include "host/work.h"
 
@@ -16,8 +18,11 @@
  * lost when the scheduler has put the peer on the same core. */
 #define SPINS 100
 
+/* A routine looks at one slot only, which takes a third as long. */
+#define LOOKS_PER_SPIN 3
+
 /* A loan costs a wait for its return, which a smaller chunk does not win back. */
-#define LEAST_LOAN (4 * RLX_KIB)
+#define LEAST_LOAN (2 * RLX_KIB)
 
 rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *health,
                             const rlx_settings *settings)
@@ -249,13 +254,14 @@ rlx_poll rlx_engine_poll(rlx_engine *engine)
 }
 
 /* A task that cannot be planned fails the communicator, and is then reported by the next poll. */
-static void begin(rlx_engine *engine, rlx_task *task)
+static bool begin(rlx_engine *engine, rlx_task *task)
 {
     const rlxResult_t result = rlx_task_plan(task, &engine->planner, LEAST_LOAN);
     if (result == rlxSuccess)
         rlx_executor_begin(&engine->executor, task);
     else
         rlx_health_fail(engine->health, result);
+    return result == rlxSuccess;
 }
 
 void rlx_engine_post(rlx_engine *engine, rlx_task *task)
@@ -313,17 +319,9 @@ RLX_INLINE bool sprint(rlx_engine *engine, rlx_task *tasks, size_t count)
     return false;
 }
 
-RLX_INLINE rlxResult_t run(rlx_engine *engine, rlx_task *tasks, size_t count)
+/* Gives up the claim. Tasks that are done only pass through their queues. */
+static rlxResult_t queue_and_wait(rlx_engine *engine, rlx_task *tasks, size_t count)
 {
-    claim(engine);
-    for (size_t i = 0; i < count; i++)
-        begin(engine, &tasks[i]);
-    if (!count_busy(engine) && sprint(engine, tasks, count)) {
-        release(engine);
-        return rlxSuccess;
-    }
-
-    /* Those that are done only pass through their queues. */
     struct rlxWork work;
     rlx_work_init(&work, count, &engine, 1);
     for (size_t i = 0; i < count; i++) {
@@ -334,11 +332,106 @@ RLX_INLINE rlxResult_t run(rlx_engine *engine, rlx_task *tasks, size_t count)
     return rlx_work_drive(&work, INFINITY);
 }
 
-rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task) { return run(engine, task, 1); }
-
-rlxResult_t rlx_engine_run_few(rlx_engine *engine, rlx_task *tasks, size_t count)
+/* With the claim. A routine does not flush. */
+RLX_INLINE const rlx_routine *find_routine(rlx_engine *engine, rlx_routine_key key)
 {
-    return run(engine, tasks, count);
+    const rlx_routine *routine = rlx_routines_find(&engine->routines, key);
+    if (!routine || count_busy(engine) || rlx_health_is_stopped(engine->health) ||
+        (routine->task.flushes && atomic_load(&engine->station)))
+        return NULL;
+    return routine;
+}
+
+static bool may_lend(const rlx_routine *routine)
+{
+    return routine->task.op.cut.stride >= LEAST_LOAN;
+}
+
+/* Plays the routines of a group's first tasks, and returns how many are over. The rest have begun.
+ * Only the last task may wait, for a slot or for a loan, as it holds up no other. */
+static size_t begin_few(rlx_engine *engine, rlx_task *tasks, size_t count)
+{
+    rlx_routine_call call = {0};
+    size_t over = 0;
+    bool interrupted = false;
+
+    for (; over < count; over++) {
+        const rlx_task *task = &tasks[over];
+        const rlx_routine *routine =
+            task->blocks ? NULL : find_routine(engine, rlx_routine_key_of(task));
+        if (!routine || (may_lend(routine) && (task->op.send_region || task->op.recv_region)))
+            break;
+        call = (rlx_routine_call){.send = task->op.send, .recv = task->op.recv};
+        const unsigned looks = over == count - 1 ? LOOKS_PER_SPIN * engine->spins : 0;
+        if ((interrupted = !rlx_routine_play(routine, &engine->executor, &call, looks)))
+            break;
+    }
+    for (size_t i = over; i < count; i++)
+        if (begin(engine, &tasks[i]))
+            rlx_routines_learn(&engine->routines, &engine->executor, &tasks[i]);
+    if (interrupted)
+        rlx_executor_resume(&tasks[over], call.number, call.steps_done);
+    return over;
+}
+
+rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *tasks, size_t count)
+{
+    claim(engine);
+    const size_t over = begin_few(engine, tasks, count);
+    if (over < count && (count_busy(engine) || !sprint(engine, tasks + over, count - over)))
+        return queue_and_wait(engine, tasks + over, count - over);
+    release(engine);
+    return rlxSuccess;
+}
+
+/* Whether validation would pass these buffers, as far as their addresses tell. */
+RLX_INLINE bool suit(const rlx_routine *routine, uint64_t send, uint64_t recv, bool *in_place)
+{
+    const rlx_reach reach = routine->task.reach;
+    *in_place = reach.send && reach.recv && send < recv + reach.recv && recv < send + reach.send;
+    return (!reach.send || (send && !(send & routine->misaligned))) &&
+           (!reach.recv || (recv && !(recv & routine->misaligned))) &&
+           (!*in_place || send - recv == routine->in_place_at);
+}
+
+static __attribute__((noinline)) rlxResult_t take_over(rlx_engine *engine,
+                                                       const rlx_routine *routine,
+                                                       const rlx_routine_call *call, bool in_place)
+{
+    rlx_task task = routine->task;
+    task.op.send = call->send;
+    task.op.recv = call->recv;
+    task.op.send_region = call->send_region;
+    task.op.recv_region = call->recv_region;
+    task.in_place = in_place;
+    begin(engine, &task);
+    rlx_executor_resume(&task, call->number, call->steps_done);
+    return queue_and_wait(engine, &task, 1);
+}
+
+rlxResult_t rlx_engine_repeat(rlx_engine *engine, rlx_routine_key key, uint64_t send, uint64_t recv)
+{
+    rlx_routine_call call = {.send = send, .recv = recv};
+    bool in_place;
+
+    claim(engine);
+    const rlx_routine *routine = find_routine(engine, key);
+    if (!routine || !suit(routine, send, recv, &in_place)) {
+        release(engine);
+        return rlxInProgress;
+    }
+    if (may_lend(routine)) {
+        const rlx_task *task = &routine->task;
+        rlx_cut cut;
+        call.send_region = rlx_memory_region(task->comm, rlxMemHost, send, task->reach.send, false);
+        call.recv_region = rlx_memory_region(task->comm, rlxMemHost, recv, task->reach.recv, false);
+        rlx_cut_allow_loans(&cut, task->schedule, call.send_region, call.recv_region, in_place);
+        call.lends = cut.lends;
+    }
+    if (!rlx_routine_play(routine, &engine->executor, &call, LOOKS_PER_SPIN * engine->spins))
+        return take_over(engine, routine, &call, in_place);
+    release(engine);
+    return rlxSuccess;
 }
 
 static int arm_network(void *user)

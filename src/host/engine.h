@@ -6,8 +6,8 @@
 #ifndef RLX_HOST_ENGINE_H
 #define RLX_HOST_ENGINE_H
 
-#include "host/executor.h"
 #include "host/health.h"
+#include "host/routine.h"
 
 typedef struct {
     rlx_task *head, *tail;
@@ -40,6 +40,7 @@ typedef struct {
     double looked_at; /* when it last found nothing to do; 0 after a move */
     double *waited;   /* by rank */
     rlx_planner planner;
+    rlx_routines routines;
 } rlx_engine;
 
 /* Collective. An engine of all zeros may be closed, and so may one whose opening failed. */
@@ -47,12 +48,14 @@ rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *he
                             const rlx_settings *settings);
 void rlx_engine_close(rlx_engine *engine);
 
-/* Runs one task to its end. It makes no allocation or system call if the peers are prompt. */
-rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *task);
-
-/* The same for a small group. */
+/* Runs a few tasks to their end. It makes no allocation or system call if the peers are prompt. */
 #define RLX_FEW_TASKS 16
-rlxResult_t rlx_engine_run_few(rlx_engine *engine, rlx_task *tasks, size_t count);
+rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *tasks, size_t count);
+
+/* The same for a call that has not been validated, on buffers that the CPU can reach. Unless a
+ * routine vouches for it, this returns rlxInProgress and does nothing. */
+rlxResult_t rlx_engine_repeat(rlx_engine *engine, rlx_routine_key key, uint64_t send,
+                              uint64_t recv);
 
 /* Queues a task, which then is reported to its work exactly once, whatever happens. */
 void rlx_engine_post(rlx_engine *engine, rlx_task *task);

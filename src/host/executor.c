@@ -1,10 +1,13 @@
 #include "host/executor.h"
 
 #include "algos/cut.h"
-#include "host/fold/fold.h"
+#include "host/places.h"
 
 #include <stdlib.h>
-#include <string.h>
+#include <unistd.h>
+
+/* The last level, where the C library cannot say. */
+#define TYPICAL_CACHE (32 * RLX_MIB)
 
 /* A step whose slots have all been found. */
 typedef struct {
@@ -14,9 +17,19 @@ typedef struct {
     rlx_signature signature;
     rlx_parcel *parcels[RLX_MAX_ENDS];         /* by destination, for other nodes */
     rlx_net_link *net_links[2 * RLX_MAX_ENDS]; /* by end */
-    rlx_fold fold;
-    rlx_writer *writers[RLX_MAX_ENDS]; /* for each of the fold's destinations that is a slot */
+    rlx_places places;
 } move;
+
+/* What one rank's buffers can keep of the cache, which about 8 cores share. Half of it goes to the
+ * slots, and to whatever else is running. */
+static uint64_t share_of_cache(const rlx_node *node)
+{
+    long bytes = 0;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+    bytes = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#endif
+    return (bytes > 0 ? (uint64_t)bytes : TYPICAL_CACHE) / 2 / rlx_min(node->nseats, 8);
+}
 
 rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node *node,
                               const rlx_geometry *geometry, const rlx_settings *settings)
@@ -26,6 +39,8 @@ rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node 
     x->reproducible = settings->reproducible;
     x->zero_copy = settings->zero_copy;
     x->depth = geometry->depth;
+    x->cache_bytes = share_of_cache(node);
+    x->past_cache = RLX_WRITER_STREAMING;
     x->pulse = &rlx_node_own_seat(node)->pulses[rlxMemHost];
     rlxResult_t result = rlx_host_links_open(&x->links, node, geometry, false);
     if (node->roster->layout.nodes > 1)
@@ -53,17 +68,6 @@ static rlx_signature sign(const rlx_task *task, uint64_t chunk_bytes)
                            (uint64_t)task->number << 32 | task->op.call};
 }
 
-RLX_INLINE void remember(rlx_executor *x, rlx_signature signature)
-{
-    rlx_past_call *entry = &x->pulse->calls[x->begun % RLX_HISTORY];
-    x->hash = rlx_history_hash(x->hash, signature);
-    /* A reader that acquires one of these also sees that the entry's old call is out of date. */
-    __atomic_store_n(&entry->signature.bytes, signature.bytes, __ATOMIC_RELEASE);
-    __atomic_store_n(&entry->signature.call, signature.call, __ATOMIC_RELEASE);
-    __atomic_store_n(&entry->hash, x->hash, __ATOMIC_RELEASE);
-    __atomic_store_n(&x->pulse->begun, ++x->begun, __ATOMIC_RELEASE);
-}
-
 void rlx_executor_begin(rlx_executor *x, rlx_task *task)
 {
     for (unsigned lane = 0; lane < task->schedule->nlanes; lane++)
@@ -74,16 +78,23 @@ void rlx_executor_begin(rlx_executor *x, rlx_task *task)
     task->number = 0;
     task->started = false;
     task->flush_ticket = 0;
+
+    /* In place, the output has just been read, and so is in the cache already. */
+    task->outgrows_cache = task->reach.send + task->reach.recv >= x->cache_bytes && !task->in_place;
+}
+
+void rlx_executor_resume(rlx_task *task, uint32_t number, unsigned steps_done)
+{
+    task->started = true;
+    task->number = number;
+    task->cursors->step = steps_done;
 }
 
 /* When the task comes to the head of its queue. */
 RLX_INLINE void start(rlx_executor *x, rlx_task *task)
 {
     task->started = true;
-    if (!rlx_is_p2p(task->kind)) {
-        task->number = (uint32_t)x->begun + RLX_FIRST_CALL;
-        remember(x, sign(task, 0));
-    }
+    task->number = rlx_executor_announce(x, task).call >> 32;
     /* A scalar in memory may be the output of an earlier call, so it is read only now. */
     if (task->op.scalar_bytes) {
         uint64_t bits = 0;
@@ -139,8 +150,8 @@ static rlxResult_t find_parcel(rlx_executor *x, rlx_task *task, move *m, unsigne
         return RLX_BLAME(rlxRemoteError, rlxErrorBadData, rlx_end_peer(m->src[i]),
                          "rank %d got %zu bytes from rank %d where it expected %u", x->rank,
                          parcel->buffer.bytes, rlx_end_peer(m->src[i]), m->slice.bytes);
-    m->fold.src[i] = parcel->buffer.data;
-    m->fold.scalar[i] = parcel->envelope.scalar;
+    m->places.fold.src[i] = parcel->buffer.data;
+    m->places.fold.scalar[i] = parcel->envelope.scalar;
     return rlxSuccess;
 }
 
@@ -151,8 +162,8 @@ RLX_INLINE rlxResult_t find_sources(rlx_executor *x, rlx_task *task, move *m, un
     for (unsigned i = 0; i < m->step->nsrc; i++) {
         const rlx_end end = m->src[i];
         if (!rlx_end_is_link(end)) {
-            m->fold.src[i] = local_address(x, task, end, &m->slice);
-            m->fold.scalar[i] = task->op.scalar;
+            m->places.fold.src[i] = local_address(x, task, end, &m->slice);
+            m->places.fold.scalar[i] = task->op.scalar;
             continue;
         }
         if (remote >> i & 1) {
@@ -161,37 +172,28 @@ RLX_INLINE rlxResult_t find_sources(rlx_executor *x, rlx_task *task, move *m, un
         }
         bool lent;
         const rlx_host_link *link = &x->links.in[rlx_end_link(end)];
-        rlx_slot *slot = rlx_link_peek(&x->links, link, &lent);
+        rlx_slot *slot = rlx_link_peek(link, &lent);
         if (!slot)
             return wait_for(task, end);
         RLX_TRY(check_signature(x, m, end, slot->signature));
-        m->fold.src[i] = lent ? rlx_link_borrow(&x->links, link, slot->loan)
-                              : rlx_slot_payload(slot, m->slice.bytes);
-        m->fold.scalar[i] = slot->scalar;
+        m->places.fold.src[i] = lent ? rlx_link_borrow(&x->links, link, slot->loan)
+                                     : rlx_slot_payload(slot, m->slice.bytes);
+        m->places.fold.scalar[i] = slot->scalar;
     }
     return rlxSuccess;
-}
-
-RLX_INLINE bool lends(const rlx_host_link *link, uint64_t loan)
-{
-    return rlx_loan_region(loan) >= link->lends_from;
-}
-
-RLX_INLINE void add_destination(move *m, void *at, rlx_writer *writer)
-{
-    m->writers[m->fold.ndst] = writer;
-    m->fold.dst[m->fold.ndst++] = at;
 }
 
 /* Lists those on this node that need the bytes. Returns rlxInProgress if a link is full. */
 RLX_INLINE rlxResult_t find_destinations(rlx_executor *x, rlx_task *task, move *m, uint64_t loan,
                                          unsigned remote)
 {
-    m->fold.ndst = 0;
+    m->places.fold.ndst = 0;
     for (unsigned i = 0; i < m->step->ndst; i++) {
         const rlx_end end = m->dst[i];
         if (!rlx_end_is_link(end)) {
-            add_destination(m, local_address(x, task, end, &m->slice), NULL);
+            rlx_places_add_destination(&m->places, local_address(x, task, end, &m->slice),
+                                       end == RLX_OUTPUT && task->outgrows_cache ? &x->past_cache
+                                                                                 : NULL);
             continue;
         }
         if (remote >> (m->step->nsrc + i) & 1) {
@@ -205,8 +207,9 @@ RLX_INLINE rlxResult_t find_destinations(rlx_executor *x, rlx_task *task, move *
         rlx_slot *slot = rlx_link_reserve(&x->links, link);
         if (!slot)
             return wait_for(task, end);
-        if (!lends(link, loan))
-            add_destination(m, rlx_slot_payload(slot, m->slice.bytes), &link->writer);
+        if (!rlx_link_lends(link, loan))
+            rlx_places_add_destination(&m->places, rlx_slot_payload(slot, m->slice.bytes),
+                                       &link->writer);
     }
     return rlxSuccess;
 }
@@ -235,60 +238,24 @@ static rlxResult_t make_parcels(rlx_executor *x, rlx_task *task, move *m)
         parcel->unsent = &task->unsent;
         m->parcels[__builtin_ctz(left)] = parcel;
         if (!lent)
-            add_destination(m, parcel->buffer.data, NULL);
+            rlx_places_add_destination(&m->places, parcel->buffer.data, NULL);
     }
     return rlxSuccess;
 }
 
-RLX_INLINE void copy_to_all(const move *m, const void *from)
-{
-    const bool large = m->slice.bytes >= RLX_LEAST_STREAMED;
-    for (unsigned i = 0; i < m->fold.ndst; i++) {
-        if (large && m->writers[i])
-            rlx_writer_copy(m->writers[i], m->fold.dst[i], from, m->slice.bytes);
-        else if (m->fold.dst[i] != from)
-            memcpy(m->fold.dst[i], from, m->slice.bytes);
-    }
-}
-
-RLX_INLINE bool any_link_streams(const move *m)
-{
-    for (unsigned i = 0; m->slice.bytes >= RLX_LEAST_STREAMED && i < m->fold.ndst; i++)
-        if (m->writers[i] && rlx_writer_streams(m->writers[i]))
-            return true;
-    return false;
-}
-
 RLX_INLINE void move_bytes(const rlx_executor *x, const rlx_task *task, move *m)
 {
-    const rlx_step *step = m->step;
     const rlx_op op = rlx_word_op(task->op.call);
-    rlx_fold *f = &m->fold;
-
-    if (step->nsrc == 1 && !(step->flags & RLX_STEP_REDUCES && op == RLX_OP_PREMUL)) {
-        copy_to_all(m, f->src[0]);
-        return;
-    }
     const rlxDataType_t type = rlx_word_type(task->op.call);
-    rlx_fold_fn *fold = rlx_fold_select(type, op, x->reproducible);
-    f->count = m->slice.bytes >> __builtin_ctz(rlx_types[type].bytes);
-    f->nsrc = step->nsrc;
-    f->raw = step->raw;
-    f->nranks = x->nranks;
-    f->final = step->flags & RLX_STEP_FINAL;
-    f->wide_src = step->flags & RLX_STEP_WIDE_SRC;
-    f->wide_dst = step->flags & RLX_STEP_WIDE_DST;
-    if (!any_link_streams(m)) {
-        fold(f);
+    const size_t bytes = m->slice.bytes;
+
+    if (m->step->nsrc == 1 && !(m->step->flags & RLX_STEP_REDUCES && op == RLX_OP_PREMUL)) {
+        rlx_places_copy(&m->places, m->places.fold.src[0], bytes);
         return;
     }
-
-    /* The loops store through the cache, so the result is made locally and sent from there. */
-    rlx_fold local = *f;
-    local.ndst = 1;
-    local.dst[0] = m->writers[0] ? x->staging : f->dst[0];
-    fold(&local);
-    copy_to_all(m, local.dst[0]);
+    rlx_fold_describe(&m->places.fold, m->step, bytes >> __builtin_ctz(rlx_types[type].bytes),
+                      x->nranks);
+    rlx_places_reduce(&m->places, rlx_fold_select(type, op, x->reproducible), bytes, x->staging);
 }
 
 RLX_INLINE void pass_slots_on(rlx_executor *x, const rlx_task *task, const move *m, uint64_t loan,
@@ -298,21 +265,12 @@ RLX_INLINE void pass_slots_on(rlx_executor *x, const rlx_task *task, const move 
         if (!rlx_end_is_link(m->dst[i]) || remote >> (m->step->nsrc + i) & 1)
             continue;
         rlx_host_link *link = &x->links.out[rlx_end_link(m->dst[i])];
-        rlx_slot *slot = rlx_link_slot(&x->links, link);
-        slot->signature = m->signature;
-        slot->scalar = task->op.scalar;
-        if (lends(link, loan))
-            slot->loan = loan;
-        rlx_link_publish(link, slot, lends(link, loan));
-        link->bytes += m->slice.bytes;
+        link->slot->scalar = task->op.scalar;
+        rlx_link_send(&x->links, link, m->signature, loan, m->slice.bytes);
     }
-    for (unsigned i = 0; i < m->step->nsrc; i++) {
-        if (!rlx_end_is_link(m->src[i]) || remote >> i & 1)
-            continue;
-        rlx_host_link *link = &x->links.in[rlx_end_link(m->src[i])];
-        rlx_link_return(link);
-        link->bytes += m->slice.bytes;
-    }
+    for (unsigned i = 0; i < m->step->nsrc; i++)
+        if (rlx_end_is_link(m->src[i]) && !(remote >> i & 1))
+            rlx_link_consume(&x->links, &x->links.in[rlx_end_link(m->src[i])], m->slice.bytes);
 }
 
 static rlxResult_t pass_parcels_on(rlx_executor *x, rlx_task *task, const move *m)
@@ -337,7 +295,7 @@ RLX_INLINE rlxResult_t try_move(rlx_executor *x, rlx_task *task, move *m, unsign
     RLX_TRY(find_destinations(x, task, m, loan, remote));
     if (remote)
         RLX_TRY(make_parcels(x, task, m));
-    if (m->slice.bytes && m->fold.ndst)
+    if (m->slice.bytes && m->places.fold.ndst)
         move_bytes(x, task, m);
     pass_slots_on(x, task, m, loan, remote);
     return remote ? pass_parcels_on(x, task, m) : rlxSuccess;

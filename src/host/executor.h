@@ -10,6 +10,8 @@ typedef struct {
     int rank, nranks;
     bool reproducible, zero_copy;
     unsigned depth;
+    uint64_t cache_bytes;  /* buffers that are this large together do not stay in the cache */
+    rlx_writer past_cache; /* writes their output */
     rlx_pulse *pulse;
     uint64_t begun, hash; /* as in the pulse */
     char *scratch;
@@ -27,7 +29,30 @@ void rlx_executor_close(rlx_executor *x);
  */
 void rlx_executor_begin(rlx_executor *x, rlx_task *task);
 
+/* Call after that on a task whose first steps a routine has made. */
+void rlx_executor_resume(rlx_task *task, uint32_t number, unsigned steps_done);
+
 /* Sets `*moved` if anything happened. The caller makes the messenger progress. */
 rlxResult_t rlx_executor_advance(rlx_executor *x, rlx_task *task, bool *moved);
+
+/* Gives a collective its number, and enters it in the history. Returns the call's signature. */
+RLX_INLINE rlx_signature rlx_executor_announce(rlx_executor *x, const rlx_task *task)
+{
+    rlx_signature signature = {task->blocks ? 0 : task->op.signed_bytes, task->op.call};
+    if (rlx_is_p2p(task->kind))
+        return signature;
+
+    rlx_pulse *pulse = x->pulse;
+    const uint64_t begun = x->begun++;
+    rlx_past_call *entry = &pulse->calls[begun % RLX_HISTORY];
+    signature.call |= (begun + RLX_FIRST_CALL) << 32;
+    const uint64_t hash = x->hash = rlx_history_hash(x->hash, signature);
+    /* A reader that acquires one of these also sees that the entry's old call is out of date. */
+    __atomic_store_n(&entry->signature.bytes, signature.bytes, __ATOMIC_RELEASE);
+    __atomic_store_n(&entry->signature.call, signature.call, __ATOMIC_RELEASE);
+    __atomic_store_n(&entry->hash, hash, __ATOMIC_RELEASE);
+    __atomic_store_n(&pulse->begun, begun + 1, __ATOMIC_RELEASE);
+    return signature;
+}
 
 #endif

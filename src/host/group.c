@@ -5,12 +5,13 @@
 #include "host/rma/station.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <string.h>
 
 #define MAX_CALLS 1000000
 
-/* It lives on the heap, and only while it is open. */
-typedef struct {
+/* It lives on the heap. */
+typedef struct rlx_group {
     int depth;
     RLX_VECTOR(rlx_task) tasks;
     RLX_VECTOR(rlx_init) inits;
@@ -18,14 +19,54 @@ typedef struct {
     rlx_error refusal;
 } group;
 
-static RLX_THREAD_LOCAL group *open_group;
+RLX_THREAD_LOCAL group *rlx_open_group;
 
-bool rlx_group_is_open(void) { return open_group != NULL; }
+/* Each thread keeps its last group, since allocating would be a third of a small exchange. */
+static RLX_THREAD_LOCAL group *spare;
+static pthread_key_t spare_key;
+static bool has_spare_key;
+
+static void free_spare(void *unused)
+{
+    (void)unused;
+    if (spare) {
+        free(spare->tasks.at);
+        free(spare->comms.at);
+        free(spare);
+    }
+    spare = NULL;
+}
+
+__attribute__((constructor)) static void make_spare_key(void)
+{
+    has_spare_key = pthread_key_create(&spare_key, free_spare) == 0;
+}
+
+static group *new_group(void)
+{
+    group *g = spare;
+    spare = NULL;
+    if (!g && (g = calloc(1, sizeof *g)) && has_spare_key)
+        pthread_setspecific(spare_key, &spare);
+    return g;
+}
+
+static void retire(group *g)
+{
+    free_spare(NULL); /* that of a group which this one started */
+    free(g->inits.at);
+    g->inits.at = NULL;
+    g->inits.room = g->inits.count = g->tasks.count = g->comms.count = 0;
+    g->refusal.result = rlxSuccess;
+    spare = g;
+    if (!has_spare_key || g->tasks.room > RLX_FEW_TASKS)
+        free_spare(NULL);
+}
 
 bool rlx_group_uses(rlxComm_t comm)
 {
-    for (size_t i = open_group ? open_group->comms.count : 0; i > 0; i--)
-        if (open_group->comms.at[i - 1] == comm)
+    for (size_t i = rlx_open_group ? rlx_open_group->comms.count : 0; i > 0; i--)
+        if (rlx_open_group->comms.at[i - 1] == comm)
             return true;
     return false;
 }
@@ -35,7 +76,7 @@ static bool stay_inside(rlxComm_t comm)
 {
     if (!comm || rlx_group_uses(comm))
         return true;
-    if (!RLX_PUSH(open_group->comms, comm))
+    if (!RLX_PUSH(rlx_open_group->comms, comm))
         return false;
     atomic_fetch_add(&comm->gate, RLX_GATE_CALLER);
     return true;
@@ -53,14 +94,13 @@ static rlxResult_t leave_all(group *g, rlxResult_t result, bool has_handle)
         rlx_health_report(&comm->health, result);
         rlx_comm_leave(comm);
     }
-    free(g->comms.at);
     return result;
 }
 
 rlxResult_t rlx_group_note(rlxResult_t result)
 {
-    if (result != rlxSuccess && open_group && !rlx_in_callback)
-        rlx_error_keep(&open_group->refusal, result);
+    if (result != rlxSuccess && rlx_open_group && !rlx_in_callback)
+        rlx_error_keep(&rlx_open_group->refusal, result);
     return result;
 }
 
@@ -81,9 +121,9 @@ static rlxResult_t refuse_unmatched(const rlx_task *task)
 
 static rlxResult_t hold(rlx_task *task)
 {
-    if (open_group->tasks.count == MAX_CALLS)
+    if (rlx_open_group->tasks.count == MAX_CALLS)
         return RLX_FAIL(rlxInvalidUsage, "a group takes at most %d calls", MAX_CALLS);
-    if (!stay_inside(task->comm) || !RLX_PUSH(open_group->tasks, *task))
+    if (!stay_inside(task->comm) || !RLX_PUSH(rlx_open_group->tasks, *task))
         return RLX_NO_MEMORY("a group");
     task->blocks = NULL;
     return rlxSuccess;
@@ -92,12 +132,12 @@ static rlxResult_t hold(rlx_task *task)
 rlxResult_t rlx_group_submit(rlx_task *task)
 {
     rlxResult_t result;
-    if (open_group)
+    if (rlx_open_group)
         result = rlx_group_note(hold(task));
     else if (is_to_self(task))
         result = refuse_unmatched(task);
     else if (task->stream == RLX_STREAM_HOST)
-        result = rlx_engine_run(&task->comm->engine, task);
+        result = rlx_engine_run(&task->comm->engine, task, 1);
     else
         result = rlx_gpu_run(task, 1);
     if (task->blocks)
@@ -108,8 +148,9 @@ rlxResult_t rlx_group_submit(rlx_task *task)
 /* It is an empty send to the rank itself, so it holds up no collective. */
 rlxResult_t rlx_group_add_flush(rlxComm_t comm)
 {
-    const rlx_task *last =
-        open_group->tasks.count ? &open_group->tasks.at[open_group->tasks.count - 1] : NULL;
+    const rlx_task *last = rlx_open_group->tasks.count
+                               ? &rlx_open_group->tasks.at[rlx_open_group->tasks.count - 1]
+                               : NULL;
     if (last && last->comm == comm && last->flushes && on_host(last))
         return rlxSuccess;
     rlx_task flush = {comm, RLX_STREAM_HOST, RLX_SEND, comm->roster.rank, .flushes = true};
@@ -119,9 +160,9 @@ rlxResult_t rlx_group_add_flush(rlxComm_t comm)
 
 rlxResult_t rlx_group_submit_init(rlx_init *init)
 {
-    if (!open_group)
+    if (!rlx_open_group)
         return rlx_init_run(init, 1);
-    if (stay_inside(init->parent) && RLX_PUSH(open_group->inits, *init))
+    if (stay_inside(init->parent) && RLX_PUSH(rlx_open_group->inits, *init))
         return rlxSuccess;
     const rlxResult_t result = rlx_group_note(RLX_NO_MEMORY("a group"));
     rlx_init_cancel(init, 1, result);
@@ -223,6 +264,11 @@ static rlxResult_t finish_one_sided(const group *g, rlxResult_t refusal)
     return rlx_error_raise(&kept);
 }
 
+static bool is_few_on_one_engine(const group *g)
+{
+    return g->tasks.count > 0 && g->tasks.count <= RLX_FEW_TASKS && g->comms.count == 1;
+}
+
 /* Inits come first: they make driver calls that may wait for a kernel that is waiting. */
 static rlxResult_t start(group *g, rlxWork_t *work, double patience)
 {
@@ -231,20 +277,29 @@ static rlxResult_t start(group *g, rlxWork_t *work, double patience)
         result = pair_own_messages(g);
     if (result != rlxSuccess)
         rlx_init_cancel(g->inits.at, g->inits.count, result);
-    if (result == rlxSuccess)
+    if (result == rlxSuccess && g->inits.count)
         result = rlx_init_run(g->inits.at, g->inits.count);
     if (result == rlxSuccess)
         result = queue_stream_tasks(g);
-    if (result == rlxSuccess)
-        return rlx_work_start(g->tasks.at, g->tasks.count, work, patience);
-    result = finish_one_sided(g, result);
-    rlx_tasks_free(g->tasks.at, g->tasks.count);
+
+    if (result != rlxSuccess) {
+        result = finish_one_sided(g, result);
+    } else if (!work && !rlx_tracing() && is_few_on_one_engine(g)) {
+        result = rlx_engine_run(&g->tasks.at->comm->engine, g->tasks.at, g->tasks.count);
+    } else if (work || g->tasks.count) {
+        rlx_task *tasks = g->tasks.at;
+        g->tasks.at = NULL;
+        g->tasks.room = 0;
+        return rlx_work_start(tasks, g->tasks.count, work, patience);
+    }
+    for (size_t i = 0; i < g->tasks.count; i++)
+        free(g->tasks.at[i].blocks);
     return result;
 }
 
 static rlxResult_t end(const char *function, rlxWork_t *work, double patience)
 {
-    group *g = open_group;
+    group *g = rlx_open_group;
     RLX_TRY(rlx_check_not_in_callback(function));
     if (!g)
         return RLX_FAIL(rlxInvalidUsage,
@@ -257,23 +312,18 @@ static rlxResult_t end(const char *function, rlxWork_t *work, double patience)
     if (--g->depth > 0)
         return rlxSuccess;
 
-    open_group = NULL;
+    rlx_open_group = NULL;
     const rlxResult_t result = leave_all(g, start(g, work, patience), work != NULL);
-    free(g->inits.at);
-    free(g);
+    retire(g);
     return result;
 }
 
 rlxResult_t rlxGroupStart(void)
 {
     RLX_TRY(rlx_check_not_in_callback(__func__));
-    if (!open_group) {
-        open_group = malloc(sizeof *open_group);
-        if (!open_group)
-            return RLX_NO_MEMORY("a group");
-        memset(open_group, 0, offsetof(group, refusal.message));
-    }
-    open_group->depth++;
+    if (!rlx_open_group && !(rlx_open_group = new_group()))
+        return RLX_NO_MEMORY("a group");
+    rlx_open_group->depth++;
     return rlxSuccess;
 }
 
@@ -326,7 +376,7 @@ static rlxResult_t estimate(const group *g, float *microseconds)
 rlxResult_t rlxGroupSimulateEnd(rlxSimInfo_t *info)
 {
     static const rlx_error dropped = {rlxInvalidUsage, {0}, "the group was only simulated"};
-    group *g = open_group;
+    group *g = rlx_open_group;
     if (info && info->size < sizeof *info)
         return RLX_REFUSE("%s: start info from RLX_SIM_INFO_INITIALIZER", __func__);
     if (info && g && g->depth == 1 && g->refusal.result == rlxSuccess)

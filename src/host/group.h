@@ -14,7 +14,9 @@ rlxResult_t rlx_group_add_flush(rlxComm_t comm);
 /* Passes on a call's result. A failure also spoils the open group. */
 rlxResult_t rlx_group_note(rlxResult_t result);
 
-bool rlx_group_is_open(void);
+extern RLX_THREAD_LOCAL struct rlx_group *rlx_open_group;
+
+static inline bool rlx_group_is_open(void) { return rlx_open_group != NULL; }
 bool rlx_group_uses(rlxComm_t comm);
 
 #endif

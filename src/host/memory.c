@@ -5,6 +5,11 @@
 
 #include <unistd.h>
 
+/* Host allocations that get huge pages at once. A smaller one would waste most of a page, and a
+ * larger one may well be sparse. */
+#define LEAST_HUGE (256 * RLX_KIB)
+#define MOST_HUGE (1024 * RLX_MIB)
+
 void rlx_memory_init(rlx_memory *memory) { pthread_mutex_init(&memory->lock, NULL); }
 
 void rlx_memory_close(rlx_memory *memory)
@@ -129,6 +134,8 @@ static rlxResult_t allocate(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm
     if (growth)
         RLX_TRY(grow(comm, kind, mine.place.segment, growth));
     void *taken = rlx_heap_take(&comm->memory.heaps[kind], mine.place);
+    if (kind == rlxMemHost && bytes >= LEAST_HUGE && bytes <= MOST_HUGE)
+        rlx_segment_use_huge_pages(comm->memory.host_segments[mine.place.segment], taken, bytes);
     /* No rank names it to a station that does not know it yet. */
     if (atomic_load(&comm->engine.station))
         RLX_TRY(rlx_bootstrap_agree(&comm->bootstrap, "rlxSymAlloc", rlxSuccess));

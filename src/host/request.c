@@ -71,14 +71,7 @@ RLX_INLINE rlxResult_t check_buffer(const rlx_request *r, const rlx_task *task, 
     else if (comm->binding.ordinal != RLX_DEVICE_NONE)
         RLX_TRY(rlx_gpu_check_host_buffer(function_of(r), name, *at));
 
-    /* An address with a tag in its top byte leaves no room for the region. */
-    if (!comm->settings.zero_copy || rlx_loan_region(*at))
-        return rlxSuccess;
-    *region = rlx_heap_region(&comm->memory.heaps[on_host ? rlxMemHost : rlxMemDevice], *at, bytes);
-    if (*region == RLX_REGION_NONE && comm->node.has_housemates)
-        *region = ordinary && rlx_memory_is_registered(&comm->memory, *at, bytes)
-                      ? RLX_REGION_REGISTERED
-                      : RLX_REGION_PRIVATE;
+    *region = rlx_memory_region(comm, on_host ? rlxMemHost : rlxMemDevice, *at, bytes, ordinary);
     return rlxSuccess;
 }
 
@@ -137,25 +130,44 @@ RLX_INLINE rlxResult_t make_task(const rlx_request *r, rlx_task *task)
     return rlxSuccess;
 }
 
-rlxResult_t rlx_request_submit(const rlx_request *request)
+static __attribute__((noinline)) rlxResult_t validate_and_submit(const rlx_request *request)
 {
     rlx_task task; /* not cleared: that would be a tenth of a small call */
     task.blocks = NULL;
+    const rlxResult_t result = make_task(request, &task);
+    if (result != rlxSuccess) {
+        free(task.blocks);
+        return rlx_group_note(result);
+    }
+    if (task.stream != RLX_STREAM_HOST && !rlx_is_p2p(task.kind))
+        rlx_watch_count_queued(request->comm->watch);
+    return rlx_health_report(&request->comm->health,
+                             rlx_tracing() ? rlx_trace_submit(&task) : rlx_group_submit(&task));
+}
+
+/* Returns rlxInProgress for a call that has to go the long way. With a GPU, that is any: the driver
+ * has to be asked about its buffers. */
+RLX_INLINE rlxResult_t repeat(const rlx_request *r)
+{
+    if ((r->stream && r->stream != RLX_STREAM_HOST) ||
+        r->comm->binding.ordinal != RLX_DEVICE_NONE || (unsigned)r->type >= rlxNumTypes ||
+        (unsigned)r->op >= rlxNumOps || rlx_group_is_open() || rlx_in_callback || rlx_tracing())
+        return rlxInProgress;
+    const size_t count = r->kind == RLX_RECV ? r->recv.count : r->send.count;
+    const rlx_routine_key key = rlx_routine_key_make(r->kind, count, r->type, r->op, r->root);
+    return rlx_engine_repeat(&r->comm->engine, key, (uint64_t)r->send.at, (uint64_t)r->recv.at);
+}
+
+rlxResult_t rlx_request_submit(const rlx_request *request)
+{
     rlxComm_t comm = request->comm;
     rlxResult_t result = rlx_comm_enter(comm, function_of(request));
     if (result != rlxSuccess)
         return rlx_group_note(result);
 
-    result = make_task(request, &task);
-    if (result == rlxSuccess) {
-        if (task.stream != RLX_STREAM_HOST && !rlx_is_p2p(task.kind))
-            rlx_watch_count_queued(comm->watch);
-        result = rlx_health_report(&comm->health, rlx_tracing() ? rlx_trace_submit(&task)
-                                                                : rlx_group_submit(&task));
-    } else {
-        free(task.blocks);
-        rlx_group_note(result);
-    }
+    result = repeat(request);
+    result = result == rlxInProgress ? validate_and_submit(request)
+                                     : rlx_health_report(&comm->health, result);
     rlx_comm_leave(comm);
     return result;
 }

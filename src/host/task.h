@@ -23,6 +23,7 @@ typedef struct rlx_task {
     unsigned unfinished_lanes; /* a bit for each */
     unsigned unsent;           /* slices that the network has still to take */
     bool started;
+    bool outgrows_cache;
     uint64_t flush_ticket;
     uint32_t number;
     int awaited; /* the rank that last held it up */

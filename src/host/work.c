@@ -18,7 +18,7 @@ void rlx_work_init(struct rlxWork *work, size_t ntasks, rlx_engine **engines, si
                              .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
-void rlx_tasks_free(rlx_task *tasks, size_t count)
+static void free_tasks(rlx_task *tasks, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         free(tasks[i].blocks);
@@ -36,7 +36,7 @@ static void drop_reference(struct rlxWork *work)
         return;
     for (size_t i = 0; i < work->nengines; i++)
         rlx_comm_drop(comm_of(work->engines[i]));
-    rlx_tasks_free(work->tasks, work->ntasks);
+    free_tasks(work->tasks, work->ntasks);
     free(work->engines);
     free(work);
 }
@@ -194,30 +194,16 @@ static rlxResult_t run_here(struct rlxWork *work)
         result = rlx_work_drive(work, INFINITY);
     }
     free(work->engines);
-    rlx_tasks_free(work->tasks, work->ntasks);
+    free_tasks(work->tasks, work->ntasks);
     return result;
-}
-
-static bool are_few_on_one_engine(const rlx_task *tasks, size_t count)
-{
-    for (size_t i = 1; i < count && i < RLX_FEW_TASKS; i++)
-        if (tasks[i].comm != tasks->comm)
-            return false;
-    return count > 0 && count <= RLX_FEW_TASKS;
 }
 
 rlxResult_t rlx_work_start(rlx_task *tasks, size_t count, rlxWork_t *handle, double patience)
 {
-    if (!handle && !rlx_tracing() && are_few_on_one_engine(tasks, count)) {
-        const rlxResult_t result = rlx_engine_run_few(&tasks->comm->engine, tasks, count);
-        rlx_tasks_free(tasks, count);
-        return result;
-    }
-
     struct rlxWork on_stack, *work = handle ? malloc(sizeof *work) : &on_stack;
     if (!work) {
         const rlxResult_t result = abandon(tasks, count, RLX_NO_MEMORY("a work handle"));
-        rlx_tasks_free(tasks, count);
+        free_tasks(tasks, count);
         return result;
     }
     rlx_work_init(work, count, NULL, 0);

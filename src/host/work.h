@@ -39,8 +39,6 @@ rlxResult_t rlx_work_start(rlx_task *tasks, size_t count, rlxWork_t *handle, dou
 /* Refuses what is neither a duration nor RLX_WAIT_FOREVER. */
 rlxResult_t rlx_work_check_seconds(const char *function, double seconds);
 
-void rlx_tasks_free(rlx_task *tasks, size_t count);
-
 /* Callbacks run with an engine claimed, so a call from one could wait for ever. */
 extern RLX_THREAD_LOCAL bool rlx_in_callback;
 

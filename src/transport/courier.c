@@ -59,9 +59,8 @@ static void send_batch(rlx_courier *c, size_t index)
         rlx_error_keep(&c->failure,
                        rlx_messenger_send(&c->messenger, net_link(c, index), s->parcel));
     } else {
-        rlx_slot *slot = rlx_link_slot(&c->links, &c->links.out[index]);
-        slot->signature.bytes = s->written;
-        rlx_link_publish(&c->links.out[index], slot, false);
+        c->links.out[index].slot->signature.bytes = s->written;
+        rlx_link_publish(&c->links, &c->links.out[index], false);
     }
     s->batch = NULL;
     s->parcel = NULL;
@@ -157,11 +156,11 @@ static rlxResult_t read_batch(rlx_courier *c, size_t index, const char *batch, u
 static rlxResult_t read_from_node(rlx_courier *c, size_t index, const reading *r)
 {
     bool lent;
-    const rlx_slot *slot = rlx_link_peek(&c->links, &c->links.in[index], &lent);
+    const rlx_slot *slot = rlx_link_peek(&c->links.in[index], &lent);
     if (!slot)
         return rlxInProgress;
     RLX_TRY(read_batch(c, index, slot->large, slot->signature.bytes, r));
-    rlx_link_return(&c->links.in[index]);
+    rlx_link_return(&c->links, &c->links.in[index]);
     return rlxSuccess;
 }
 
@@ -219,7 +218,7 @@ rlxResult_t rlx_courier_expect(rlx_courier *c, int peer)
         return rlxSuccess;
     for (int stream = 0; stream < RLX_LINK_CLASSES; stream++) {
         bool lent;
-        if (rlx_link_peek(&c->links, &c->links.in[stream_index(peer, stream)], &lent))
+        if (rlx_link_peek(&c->links.in[stream_index(peer, stream)], &lent))
             return rlxSuccess;
     }
     return RLX_BLAME(rlxRemoteError, rlxErrorRank, peer,

@@ -15,7 +15,7 @@ static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node,
     const int peer = from == node->seat ? to : from;
     const size_t pair = (size_t)to * node->nseats + from;
     char *base = links->segment->base + (pair * RLX_LINK_CLASSES + link_class) * link_bytes(links);
-    return (rlx_host_link){
+    rlx_host_link link = {
         .slots = base + RLX_LINE,
         .credit = (_Atomic uint64_t *)base,
         .bell =
@@ -25,6 +25,8 @@ static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node,
         .lends_from = node->same_process[peer] ? RLX_REGION_PRIVATE : RLX_REGION_HEAP,
         .seat = peer,
     };
+    link.slot = rlx_link_slot(links, &link, link.next);
+    return link;
 }
 
 rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
@@ -35,6 +37,9 @@ rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
         return rlxSuccess;
 
     links->depth = geometry->depth;
+    /* A schedule needs two batches of slots. Where there are twice as many, a quarter can wait. */
+    if (!for_service && geometry->depth >= 4 * rlx_geometry_batch(geometry))
+        links->credit_mask = geometry->depth / 4 - 1;
     links->stride = rlx_round_up(sizeof(rlx_slot) + geometry->slot_bytes[RLX_LINK_MAIN], RLX_LINE);
     RLX_TRY(rlx_segment_share(node->bootstrap, "rlx-links",
                               n * n * RLX_LINK_CLASSES * link_bytes(links), &links->segment));
@@ -53,6 +58,18 @@ rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
         }
     }
     return rlxSuccess;
+}
+
+/* Moving to huge pages takes about a millisecond and commits the whole link, so it is for one that
+ * has been round a few times. If the other end is at it too, one of them fails, hence two tries. */
+void rlx_link_count_copied(const rlx_host_links *links, rlx_host_link *link, size_t bytes)
+{
+    const uint64_t period = 2 * link_bytes(links), before = link->copied;
+    if (before >= 2 * period)
+        return;
+    link->copied += bytes;
+    if (link->copied / period != before / period)
+        rlx_segment_use_huge_pages(links->segment, link->slots, link_bytes(links) - RLX_LINE);
 }
 
 void rlx_host_links_close(rlx_host_links *links)

@@ -11,6 +11,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define HUGE_PAGE (2 * RLX_MIB)
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* since Linux 6.1 */
+#endif
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static rlx_segment *mapped;
 
@@ -38,6 +46,25 @@ static rlxResult_t create(const char *name, size_t bytes, int *fd)
     return rlxSuccess;
 }
 
+/* Like mmap(), at an address where huge pages fit. */
+static void *map_aligned(int fd, size_t bytes)
+{
+    const size_t page = sysconf(_SC_PAGESIZE), size = rlx_round_up(bytes, page);
+    char *room =
+        mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED)
+        return room;
+    const size_t skip = -(uintptr_t)room % HUGE_PAGE;
+    void *base = mmap(room + skip, size, PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_NORESERVE | MAP_FIXED, fd, 0);
+    if (skip)
+        munmap(room, skip);
+    munmap(room + skip + size, HUGE_PAGE - skip);
+    if (base == MAP_FAILED)
+        munmap(room + skip, size);
+    return base;
+}
+
 /* Takes `*fd` if it makes a new mapping. */
 static rlxResult_t map(int *fd, size_t bytes, rlx_segment **out)
 {
@@ -57,7 +84,7 @@ static rlxResult_t map(int *fd, size_t bytes, rlx_segment **out)
     rlx_segment *s = malloc(sizeof *s);
     if (!s)
         return RLX_NO_MEMORY("shared memory");
-    void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, *fd, 0);
+    void *base = map_aligned(*fd, bytes);
     if (base == MAP_FAILED) {
         const int errnum = errno;
         free(s);
@@ -91,6 +118,18 @@ rlxResult_t rlx_segment_share(rlx_bootstrap *b, const char *name, size_t bytes,
         *segment = NULL;
     }
     return result;
+}
+
+/* Most systems give shared memory huge pages only when asked in this way, and only where it has a
+ * page already. The first refusal ends it, since the rest would fare no better. */
+void rlx_segment_use_huge_pages(const rlx_segment *segment, const char *at, size_t bytes)
+{
+    const size_t start = at - segment->base;
+    for (size_t page = start / HUGE_PAGE * HUGE_PAGE;
+         page < start + bytes && page + HUGE_PAGE <= segment->bytes; page += HUGE_PAGE)
+        if (madvise(segment->base + page, 1, MADV_POPULATE_WRITE) != 0 ||
+            madvise(segment->base + page, HUGE_PAGE, MADV_COLLAPSE) != 0)
+            return;
 }
 
 rlx_segment *rlx_segment_retain(rlx_segment *segment)

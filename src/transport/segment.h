@@ -21,6 +21,10 @@ typedef struct rlx_segment {
 rlxResult_t rlx_segment_share(rlx_bootstrap *b, const char *name, size_t bytes,
                               rlx_segment **segment);
 
+/* Commits the huge pages that a range touches, if the system has any to give. That spares misses in
+ * the TLB, and prefetchers do not cross pages. The contents stay, and may be in use meanwhile. */
+void rlx_segment_use_huge_pages(const rlx_segment *segment, const char *at, size_t bytes);
+
 /* Another reference, to be released too. */
 rlx_segment *rlx_segment_retain(rlx_segment *segment);
 

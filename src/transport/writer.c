@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 
+#include <stdint.h>
 #include <string.h>
 
 #ifdef __x86_64__
@@ -18,10 +19,16 @@
 
 static void stream(char *to, const char *from, size_t bytes)
 {
-    const size_t lines = bytes / 64 * 64;
-    for (size_t i = 0; i < lines; i += sizeof(__m128i))
-        _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
-    memcpy(to + lines, from + lines, bytes - lines);
+    const size_t first = -(uintptr_t)to % 64, last = first + (bytes - first) / 64 * 64;
+    memcpy(to, from, first);
+    for (size_t line = first; line < last; line += 64) {
+        const __m128i *in = (const __m128i *)(from + line);
+        const __m128i parts[] = {_mm_loadu_si128(in), _mm_loadu_si128(in + 1),
+                                 _mm_loadu_si128(in + 2), _mm_loadu_si128(in + 3)};
+        for (int i = 0; i < 4; i++)
+            _mm_stream_si128((__m128i *)(to + line) + i, parts[i]);
+    }
+    memcpy(to + last, from + last, bytes - last);
     _mm_sfence(); /* a release alone does not order streaming stores */
 }
 
@@ -42,14 +49,14 @@ static double timed_copy(bool streamed, void *to, const void *from, size_t bytes
     return (rlx_now() - start) / (double)bytes;
 }
 
-void rlx_writer_copy(rlx_writer *writer, void *slot, const void *from, size_t bytes)
+void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes)
 {
     const unsigned turn = writer->writes++ % WRITES_PER_TRIAL;
-    if (turn > 1) {
-        copy(rlx_writer_streams(writer), slot, from, bytes);
+    if (turn > 1 || writer->settled) {
+        copy(rlx_writer_streams(writer), to, from, bytes);
     } else if (turn == 0) {
-        writer->cached_cost = timed_copy(false, slot, from, bytes);
-    } else if (writer->cached_cost > MARGIN * timed_copy(true, slot, from, bytes)) {
+        writer->cached_cost = timed_copy(false, to, from, bytes);
+    } else if (writer->cached_cost > MARGIN * timed_copy(true, to, from, bytes)) {
         writer->votes += writer->votes < MOST_VOTES;
     } else {
         writer->votes -= writer->votes > 1 - MOST_VOTES;
@@ -58,10 +65,10 @@ void rlx_writer_copy(rlx_writer *writer, void *slot, const void *from, size_t by
 
 #else
 
-void rlx_writer_copy(rlx_writer *writer, void *slot, const void *from, size_t bytes)
+void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes)
 {
     (void)writer;
-    memcpy(slot, from, bytes);
+    memcpy(to, from, bytes);
 }
 
 #endif

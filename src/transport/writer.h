@@ -18,11 +18,14 @@ typedef struct {
     unsigned writes;
     int votes;          /* for streaming, less those against, among the last few trials */
     double cached_cost; /* seconds for each byte, in the current trial */
+    bool settled;       /* it makes no trials */
 } rlx_writer;
+
+#define RLX_WRITER_STREAMING ((rlx_writer){.votes = 1, .settled = true})
 
 static inline bool rlx_writer_streams(const rlx_writer *writer) { return writer->votes > 0; }
 
-/* `slot` is aligned to 64 bytes. A release store that follows orders all of the bytes. */
-void rlx_writer_copy(rlx_writer *writer, void *slot, const void *from, size_t bytes);
+/* A release store that follows orders all of the bytes. */
+void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes);
 
 #endif

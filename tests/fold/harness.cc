@@ -124,6 +124,7 @@ Bytes run(const rlx_fold_loops *loops, const Step &step)
     fold.final = step.final;
     fold.wide_src = step.wide_src;
     fold.wide_dst = step.wide_dst;
+    fold.streamed = step.streamed;
     std::copy(step.scalars.begin(), step.scalars.end(), fold.scalar);
     for (unsigned i = 0; i < fold.ndst; i++)
         fold.dst[i] = place(destinations[i], fold.count, step.wide_dst ? wide : narrow);

@@ -37,7 +37,7 @@ struct Step {
     std::vector<Bytes> sources;
     std::vector<uint64_t> scalars = {};
     unsigned ndst = 1, raw = 0xFF, nranks = 0;
-    bool final = true, wide_src = false, wide_dst = false;
+    bool final = true, wide_src = false, wide_dst = false, streamed = false;
     int in_place = -1; /* the source that is also the first destination */
     size_t shift = 0;  /* array i starts (i + 1) * shift elements after an unmapped page */
 };

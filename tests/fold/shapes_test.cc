@@ -58,6 +58,7 @@ TEST_P(Fold, LongArraysAtEveryAlignment)
             const Bytes wanted = expected(step);
             for (step.shift = 0; step.shift < 64 / loop.bytes(); step.shift++) {
                 step.ndst = 1 + step.shift / 2 % 2;
+                step.streamed = step.shift % 3 == 1;
                 ASSERT_TRUE(gives(step, wanted)) << "shifted by " << step.shift;
             }
             step.shift = at_page_end;

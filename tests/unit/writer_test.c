@@ -1,4 +1,5 @@
-/* Streaming stores are chosen by timing, so only a test from inside can be sure to meet them. */
+/* Streaming stores are chosen by timing and by the size of the cache, so only a test from inside
+ * can be sure to meet them. */
 #include "host/comm.h"
 
 #include <stdio.h>
@@ -7,13 +8,16 @@ enum { RANKS = 3, COUNT = 300003 };
 
 static float sent[RANKS][COUNT], received[RANKS][COUNT];
 
-static void force_streaming(rlxComm_t comm)
+enum { TO_SLOTS = 1, TO_OUTPUT = 2 };
+
+static void force_streaming(rlxComm_t comm, int where)
 {
-    for (int i = 0; i < RANKS * RLX_LINK_CLASSES; i++)
+    comm->engine.executor.cache_bytes = where & TO_OUTPUT ? 0 : UINT64_MAX;
+    for (int i = 0; where & TO_SLOTS && i < RANKS * RLX_LINK_CLASSES; i++)
         comm->engine.executor.links.out[i].writer.votes = 1 << 20;
 }
 
-static int count_wrong(const char *algorithm, rlxComm_t *comms)
+static int count_wrong(const char *algorithm, int where, rlxComm_t *comms)
 {
     rlxConfig_t config = RLX_CONFIG_INITIALIZER;
     rlxUniqueId id;
@@ -34,7 +38,7 @@ static int count_wrong(const char *algorithm, rlxComm_t *comms)
             sent[rank][i] = (float)(i << rank);
             received[rank][i] = -1;
         }
-        force_streaming(comms[rank]);
+        force_streaming(comms[rank], where);
         rlxAllReduce(&sent[rank][1], &received[rank][1], COUNT - 2, rlxFloat, rlxSum, comms[rank],
                      RLX_STREAM_HOST);
     }
@@ -54,7 +58,9 @@ int main(void)
     const char *algorithm;
     int failed = 0, index = 0;
     for (; (algorithm = rlxGetAlgorithmName(rlxCollAllReduce, index)); index++) {
-        const int wrong = count_wrong(algorithm, comms);
+        int wrong = 0;
+        for (int where = TO_SLOTS; where <= (TO_SLOTS | TO_OUTPUT); where++)
+            wrong += count_wrong(algorithm, where, comms);
         printf("%s: %d wrong\n", algorithm, wrong);
         failed |= wrong != 0;
     }

@@ -40,6 +40,10 @@ INLINE vec widen_float32(half h) { return (vec)_mm512_cvtps_pd((__m256)h); }
 INLINE half narrow_float32(vec v) { return (half)_mm512_cvtpd_ps((__m512d)v); }
 INLINE half low_half(vec v) { return (half)_mm512_castsi512_si256((__m512i)v); }
 INLINE vec from_half(half h) { return (vec)_mm512_castsi256_si512((__m256i)h); }
+INLINE vec join(half low, half high)
+{
+    return (vec)_mm512_inserti64x4((__m512i)from_half(low), (__m256i)high, 1);
+}
 #elif VECTOR_BYTES == 32
 #define CONVERTS_FLOAT16 1
 INLINE vec widen_float16(half h) { return (vec)_mm256_cvtph_ps((__m128i)h); }
@@ -51,7 +55,9 @@ INLINE vec widen_float32(half h) { return (vec)_mm256_cvtps_pd((__m128)h); }
 INLINE half narrow_float32(vec v) { return (half)_mm256_cvtpd_ps((__m256d)v); }
 INLINE half low_half(vec v) { return (half)_mm256_castsi256_si128((__m256i)v); }
 INLINE vec from_half(half h) { return (vec)_mm256_castsi128_si256((__m128i)h); }
+INLINE vec join(half low, half high) { return (vec)_mm256_set_m128i((__m128i)high, (__m128i)low); }
 #else
+INLINE vec join(half low, half high) { return (vec)(vec_u64){low[0], high[0]}; }
 INLINE half low_half(vec v) { return (half){((vec_u64)v)[0]}; }
 INLINE vec from_half(half h) { return (vec)(vec_u64){h[0]}; }
 #ifdef __aarch64__
@@ -194,6 +200,12 @@ INLINE void store_elements(format f, char *to, block b, size_t bytes)
     unaligned_half *halves = (unaligned_half *)to;
     halves[0] = narrow_half(f, b.part[0]);
     halves[1] = narrow_half(f, b.part[1]);
+}
+
+INLINE void stream_elements(format f, char *to, block b)
+{
+    stream(to, goes_by_halves(f) ? join(narrow_half(f, b.part[0]), narrow_half(f, b.part[1]))
+                                 : narrow(f, b));
 }
 
 #endif

@@ -29,6 +29,7 @@ typedef struct {
     bool final;    /* the result has every rank's contribution */
     bool wide_src; /* src[0] holds accumulators */
     bool wide_dst; /* dst[0], the only destination, takes accumulators, unrounded */
+    bool streamed; /* dst[0] may be written past the cache; a release still orders it */
     const void *src[RLX_MAX_ENDS];
     void *dst[RLX_MAX_ENDS];
     uint64_t scalar[RLX_MAX_ENDS]; /* pre-multiplied sum: raw source i's, one element's bits */

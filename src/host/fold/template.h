@@ -116,7 +116,7 @@ INLINE block keep_finite(format f, const rlx_fold *fold, block sum, size_t at, s
 
 /* Every load comes before the first store, which is what allows a fold in place. */
 INLINE void fold_block(format f, rlx_op op, const rlx_fold *fold, const vec *factors, size_t at,
-                       size_t bytes)
+                       size_t bytes, bool streamed)
 {
     block result = load_term(f, op, fold, factors, 0, at, bytes);
     for (unsigned i = 1; i < fold->nsrc; i++) {
@@ -134,7 +134,10 @@ INLINE void fold_block(format f, rlx_op op, const rlx_fold *fold, const vec *fac
         store_accumulators(f, (char *)fold->dst[0] + at * f.parts, result, bytes);
         return;
     }
-    store_elements(f, (char *)fold->dst[0] + at, result, bytes);
+    if (bytes == VECTOR_BYTES && streamed)
+        stream_elements(f, (char *)fold->dst[0] + at, result);
+    else
+        store_elements(f, (char *)fold->dst[0] + at, result, bytes);
     for (unsigned i = 1; i < fold->ndst; i++)
         store_elements(f, (char *)fold->dst[i] + at, result, bytes);
 }
@@ -158,6 +161,7 @@ INLINE void fold_arrays(format f, rlx_op op, const rlx_fold *fold)
         find_factors(f, op, fold, factors);
 
     const size_t end = fold->count * f.bytes;
+    const bool streamed = fold->streamed && end >= ALIGN_FROM_BYTES;
     size_t at = 0, pieces_end = end;
     if (end >= VECTOR_BYTES)
         pieces_end = end < ALIGN_FROM_BYTES ? 0 : -(uintptr_t)fold->dst[0] % VECTOR_BYTES;
@@ -166,15 +170,17 @@ INLINE void fold_arrays(format f, rlx_op op, const rlx_fold *fold)
     for (;;) {
         while (at < pieces_end) {
             const size_t bytes = largest_piece(f, pieces_end - at);
-            fold_block(f, op, fold, factors, at, bytes);
+            fold_block(f, op, fold, factors, at, bytes, false);
             at += bytes;
         }
         if (at == end)
-            return;
+            break;
         for (; end - at >= VECTOR_BYTES; at += VECTOR_BYTES)
-            fold_block(f, op, fold, factors, at, VECTOR_BYTES);
+            fold_block(f, op, fold, factors, at, VECTOR_BYTES, streamed);
         pieces_end = end;
     }
+    if (streamed)
+        end_streaming();
 }
 
 /* Rings, trees and two-rank jobs fold only pairs. They get loops of their own for the operators
@@ -195,6 +201,7 @@ INLINE rlx_fold as_pair(const rlx_fold *fold, unsigned ndst)
                       .ndst = ndst,
                       .raw = fold->raw,
                       .nranks = fold->nranks,
+                      .streamed = ndst == 1 && fold->streamed,
                       .src = {fold->src[0], fold->src[1]},
                       .dst = {fold->dst[0], fold->dst[ndst - 1]}};
 }
@@ -222,9 +229,9 @@ INLINE bool fold_word(format f, rlx_op op, const rlx_fold *fold)
     if (scales(f, op))
         find_factors(f, op, &pair, &factor);
     if (bytes == 8)
-        fold_block(f, op, &pair, &factor, 0, 8);
+        fold_block(f, op, &pair, &factor, 0, 8, false);
     else
-        fold_block(f, op, &pair, &factor, 0, 4);
+        fold_block(f, op, &pair, &factor, 0, 4, false);
     return true;
 }
 

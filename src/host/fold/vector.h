@@ -97,6 +97,21 @@ INLINE void store(char *to, vec v, size_t bytes)
         store_word(to, low[0], 1);
 }
 
+/* Stores past the cache, to an aligned address. Nothing orders that until end_streaming(). */
+#ifdef __x86_64__
+#if VECTOR_BYTES == 64
+INLINE void stream(char *to, vec v) { _mm512_stream_si512((void *)to, (__m512i)v); }
+#elif VECTOR_BYTES == 32
+INLINE void stream(char *to, vec v) { _mm256_stream_si256((__m256i *)to, (__m256i)v); }
+#else
+INLINE void stream(char *to, vec v) { _mm_stream_si128((__m128i *)to, (__m128i)v); }
+#endif
+INLINE void end_streaming(void) { _mm_sfence(); }
+#else
+INLINE void stream(char *to, vec v) { store(to, v, VECTOR_BYTES); }
+INLINE void end_streaming(void) {}
+#endif
+
 /* The low `bytes` of `bits`, in every lane of that size. */
 INLINE vec repeat(uint64_t bits, size_t bytes)
 {
