@@ -64,6 +64,7 @@ void perf_table_header(const perf_results *r)
     printf("# Ranks: %d (processes: %d, launcher: %s)\n", w->nranks, w->member.job->processes,
            w->member.job->launcher);
     print_places(r);
+    printf("# Init: %.2f ms\n", 1e3 * w->init_seconds);
     print_caveats(r);
     printf("#\n#%76s%37s\n", "out-of-place", "in-place");
     printf("#%11s %12s %9s %7s %5s", "size", "count", "type", "redop", "root");

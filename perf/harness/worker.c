@@ -45,6 +45,8 @@ static rlxUniqueId share_id(const perf_member *me)
 
 static void join(perf_worker *w)
 {
+    perf_job_barrier(&w->member);
+    const double start = perf_seconds();
     const rlxUniqueId id = share_id(&w->member);
 
     perf_require(rlxGroupStart(), NULL);
@@ -59,6 +61,7 @@ static void join(perf_worker *w)
         perf_require(rlxCommInitRankConfig(&r->comm, w->nranks, id, r->rank, &config), NULL);
     }
     perf_require(rlxGroupEnd(), NULL);
+    w->init_seconds = perf_job_summarize(&w->member, perf_seconds() - start).max;
     for (int i = 0; i < w->count; i++)
         perf_require(rlxCommCuDevice(w->ranks[i].comm, &w->ranks[i].device), NULL);
 }

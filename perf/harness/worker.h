@@ -23,8 +23,9 @@ typedef struct {
     int nranks; /* in the whole job */
     int count;  /* in this thread */
     perf_rank *ranks;
-    perf_call *calls; /* the current test's, for each rank; then as many plain ones */
-    int ngpus;        /* 0 on host memory; 1 with --share-gpu; else one for each rank */
+    perf_call *calls;    /* the current test's, for each rank; then as many plain ones */
+    double init_seconds; /* from before the ID is made until the last rank has joined */
+    int ngpus;           /* 0 on host memory; 1 with --share-gpu; else one for each rank */
     perf_gpu *gpus;
     perf_graph *graphs;
     void *staging; /* host memory through which device buffers are filled and checked */

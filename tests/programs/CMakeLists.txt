@@ -56,6 +56,7 @@ add_program_test(check)
 add_program_test(tune)
 add_program_test(simulate no-tsan) # it has one thread
 add_program_test(observe)
+add_program_test(peers)
 add_program_test(perf_flags)
 add_program_test(perf_host)
 add_program_test(perf_faults)
