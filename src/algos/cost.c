@@ -6,13 +6,13 @@
 /* The host's own are fitted to measurements. The others are typical of NVLink, of PCIe 4, and of
  * TCP at 25 Gbit/s from a CPU and 100 Gbit/s from a node of GPUs. They have not been measured. */
 static const rlxRates_t built_in[] = {
-    [RLX_FABRIC_HOST] = {0.05, 100, {0.1, 0.08, 14}, {2, 5, 3}},
+    [RLX_FABRIC_HOST] = {0.05, 150, {0.2, 0.08, 14}, {2, 5, 3}},
     [RLX_FABRIC_GPU_PEER] = {3, 1500, {1.2, 0.3, 300}, {2, 5, 12}},
     [RLX_FABRIC_GPU_PINNED] = {3, 1500, {3, 0.8, 24}, {2, 5, 12}},
 };
 
 /* Between the nodes of one machine; fitted to TCP over virtual Ethernet. */
-static const rlxLinkRates_t loopback = {2, 9, 1.3};
+static const rlxLinkRates_t loopback = {2.3, 10, 1.9};
 
 rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 {
@@ -30,7 +30,8 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 #define CONGESTION 0.1
 
 /* The share that a CPU loses each time the links that it streams through double, since each link's
- * slots take their own room in its caches. */
+ * slots take their own room in its caches. It is measured inside a node, and assumed for
+ * connections to other machines. */
 #define SCATTER 0.2
 
 /* Neither gets worse beyond this many. */
@@ -109,7 +110,9 @@ static crossing cross(const estimate *e, bool remote)
                             : g->slot_bytes[e->load->twins ? RLX_LINK_TWIN : RLX_LINK_MAIN];
     const double chunk = remote ? e->net_chunk : e->load->hop_bytes;
     const double slices = fmax(1, chunk / (slot * g->channels)), bytes = chunk / slices;
-    const double trips = remote ? rlx_cost_trips(&e->prices, bytes) : 1;
+    const double widest = fmax(bytes, e->load->widest);
+    const double trips =
+        remote ? (rlx_cost_trips(&e->prices, bytes) + rlx_cost_trips(&e->prices, widest)) / 2 : 1;
     return (crossing){slices, trips * link->message, trips * link->message + bytes * link->byte,
                       remote ? bytes * e->prices.port_byte : 0, trips * link->latency};
 }
@@ -123,10 +126,11 @@ static double slowed(double share, double links)
 static double handling(const estimate *e, rlx_sends all, double net_chunks)
 {
     const double links = e->topology->fabric == RLX_FABRIC_HOST ? e->load->peers : 1;
+    const double flows = e->topology->one_machine ? 1 : e->load->net_peers;
     const double byte = e->prices.local.byte * slowed(SCATTER, links);
     return fmax(0, all.chunks - net_chunks) * e->near.slices * e->near.message +
            fmax(0, all.bytes - net_chunks * e->net_chunk) * byte +
-           net_chunks * e->far.slices * e->far.end * slowed(SCATTER, e->load->net_peers);
+           net_chunks * e->far.slices * e->far.end * slowed(SCATTER, flows);
 }
 
 static double busiest_rank(const estimate *e)

@@ -72,6 +72,7 @@ typedef struct {
     double hops;         /* links crossed one after the other */
     double net_hops;     /* those of them that lie between nodes */
     double hop_bytes;    /* what each carries; a hop waits for at most one slice of it */
+    double widest;       /* where hops differ in what they carry, the most */
     double messages;     /* chunks that the busiest rank sends or receives */
     double bytes;        /* and their size together */
     double peers;        /* on its node, that it sends to or else receives from; 0 counts as 1 */

@@ -86,8 +86,10 @@ static rlx_load allgather_load(rlx_problem p)
         .hops = hops,
         .net_hops = net_hops,
         .hop_bytes = sent / hops,
+        .widest = p.bytes / 2,
+        .in_step = 1,
         .messages = 2 * hops,
-        .bytes = 2 * sent,
+        .bytes = 3 * sent, /* what it passes on, it reads back from its own buffer */
         .peers = hops - net_hops,
         .net_messages = 2 * net_hops,
         .net_peers = p.nodes > 1,
@@ -100,7 +102,7 @@ static rlx_load allgather_load(rlx_problem p)
 static rlx_load reducescatter_load(rlx_problem p)
 {
     rlx_load load = allgather_load(p);
-    load.reduced = load.bytes;
+    load.reduced = 2 * p.bytes * (p.n - 1) / p.n;
     return load;
 }
 

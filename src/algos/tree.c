@@ -272,6 +272,7 @@ static rlx_load blocks_load(rlx_problem p)
         .hops = hops,
         .net_hops = net_hops,
         .hop_bytes = moved / hops,
+        .widest = p.bytes / 2,
         .messages = hops,
         .bytes = moved,
         .peers = hops - net_hops,

@@ -44,7 +44,8 @@ RLX_PRINTF(2, 3) static rlxResult_t refuse(const reader *r, const char *format, 
     return RLX_REFUSE_AS(rlxErrorBadData, "tuning file %s, line %d: %s", r->name, r->line, reason);
 }
 
-static bool is_space(char c) { return c == ' ' || c == '\t' || c == '\r'; }
+static bool is_space(char c) { return c == ' ' || c == '\t'; }
+static bool is_break(char c) { return c == '\n' || c == '\r'; }
 static bool is(const reader *r, int word, const char *text)
 {
     return !strcmp(r->words[word], text);
@@ -52,14 +53,16 @@ static bool is(const reader *r, int word, const char *text)
 
 static rlxResult_t split_line(reader *r)
 {
-    const char *newline = memchr(r->text + r->next, '\n', r->bytes - r->next);
-    size_t length = 0;
+    size_t end = r->next, length = 0;
+    while (end < r->bytes && !is_break(r->text[end]))
+        end++;
+    const bool crlf = end + 1 < r->bytes && memcmp(r->text + end, "\r\n", 2) == 0;
 
     r->line++;
     r->start = r->next;
-    r->next = newline ? (size_t)(newline - r->text) + 1 : r->bytes;
+    r->next = rlx_min(end + 1 + crlf, r->bytes);
     r->nwords = 0;
-    for (size_t i = r->start; i < r->next && r->text[i] != '#' && r->text[i] != '\n'; i++) {
+    for (size_t i = r->start; i < end && r->text[i] != '#'; i++) {
         const unsigned char c = r->text[i];
         if (is_space((char)c)) {
             length = 0;

@@ -79,6 +79,7 @@ class FormatTest(FileTest):
         expected = self.choices(FIXTURE)
         for text in [
             "\ufeff" + TEXT.replace("\n", "\r\n"),
+            TEXT.replace("\n", "\r"),
             "# für später\n" + TEXT.upper().replace(" ", " \t").rstrip(),
         ]:
             self.assertEqual(self.choices(self.write(text)), expected)
