@@ -1,0 +1,369 @@
+"""A communicator for NumPy arrays and other DLPack tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from ctypes import c_int, c_void_p
+from typing import Any, Literal
+
+from . import _exit
+from ._dlpack import Array, Buffer, borrow, is_on_gpu
+from ._errors import Error
+from ._handle import Call, Handle, check_int, make_config, make_id, run_aside
+from ._library import Op, library
+from ._operators import FOR_BOOL, FOR_COMPLEX, FOR_NATIVE
+from ._request import FINISHED, Request
+
+Operator = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor"]
+
+_OPERATORS = {op.name.lower(): op for op in Op}
+_LEGACY_STREAM = 1  # in DLPack and in CUDA
+_NO_COLOR = -1
+_SHRINK_ABORT = 1
+
+
+def unique_id() -> bytes:
+    """The ID for one communicator. It holds the job's secret, and this process must live until all
+    ranks have joined."""
+    return make_id()
+
+
+def _operator(name: str, buffer: Buffer) -> Op:
+    if name not in _OPERATORS:
+        raise ValueError(f"op is {name!r}, but takes {', '.join(_OPERATORS)}")
+    if buffer.is_native:
+        known = FOR_NATIVE
+    else:
+        known = FOR_BOOL if buffer.is_bool else FOR_COMPLEX if buffer.is_complex else {}
+    if _OPERATORS[name] not in known:
+        raise TypeError(f"{name!r} does not apply to {buffer.dtype}")
+    return known[_OPERATORS[name]]
+
+
+def _check_fit(send: Buffer, recv: Buffer, send_blocks: int = 1, recv_blocks: int = 1) -> None:
+    if (send.code, send.bits) != (recv.code, recv.bits):
+        raise TypeError(f"send is {send.dtype}, but recv is {recv.dtype}")
+    if send.elements % send_blocks:
+        raise ValueError(f"send has {send.elements} elements, not a multiple of {send_blocks}")
+    needed = send.elements // send_blocks * recv_blocks
+    if recv.elements != needed:
+        raise ValueError(f"recv has {recv.elements} elements, but needs {needed}")
+
+
+class _Batch:
+    """Calls that start together, on the host or on one stream."""
+
+    def __init__(self, stream: int | None) -> None:
+        if stream is not None:
+            stream = check_int("stream", stream, 0, 2**64 - 1) or _LEGACY_STREAM
+        self.stream = stream
+        self.calls: list[Call] = []
+        self.buffers: list[Buffer] = []
+
+    def borrow(self, array: Array | None, name: str, written: bool) -> Buffer:
+        if array is None:
+            raise TypeError(f"{name} is needed on this rank")
+        on_gpu = is_on_gpu(array, name)
+        if on_gpu and self.stream is None:
+            raise ValueError(f"{name} is on a GPU, so the call needs a stream; 0 is the default")
+        self.buffers.append(borrow(array, name, written, self.stream if on_gpu else None))
+        return self.buffers[-1]
+
+    def pair(
+        self, send: Array | None, recv: Array | None, send_blocks: int = 1, recv_blocks: int = 1
+    ) -> tuple[Buffer, Buffer]:
+        source, target = self.borrow(send, "send", False), self.borrow(recv, "recv", True)
+        _check_fit(source, target, send_blocks, recv_blocks)
+        return source, target
+
+    def in_place_or_pair(self, send: Array, recv: Array | None) -> tuple[Buffer, Buffer]:
+        if recv is not None:
+            return self.pair(send, recv)
+        both = self.borrow(send, "send", True)
+        return both, both
+
+
+class _OpenGroup(threading.local):
+    batch: _Batch | None = None
+
+
+class Communicator:
+    """This process's or thread's rank among `size`. All ranks make the same collectives in order.
+
+    Arrays are contiguous in C order, and only their number of elements matters, not their shape.
+    A call runs on the CPU and returns when it is done, or at once with `wait=False`. With `stream`,
+    the address of a CUDA stream, it is queued there; keep its arrays until the stream has passed.
+    """
+
+    def __init__(
+        self,
+        id: bytes,
+        rank: int,
+        size: int,
+        *,
+        device: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Join, and wait for all ranks. `device` is a CUDA ordinal; without one it serves host
+        memory only. `timeout` replaces RLX_TIMEOUT."""
+        self._adopt(Handle.join(id, rank, size, make_config(device, timeout)))
+
+    @classmethod
+    def from_env(cls, *, device: int | None = None, timeout: float | None = None) -> Communicator:
+        """All the processes that torchrun, mpirun or srun started, as rlxCommInitEnv finds them."""
+        config = make_config(device, timeout)
+        return cls._around(Handle.make(lambda new: library().rlxCommInitEnv(new, config)))
+
+    @classmethod
+    def from_mpi(
+        cls, mpi: Any, *, device: int | None = None, timeout: float | None = None
+    ) -> Communicator:
+        """The ranks of an mpi4py communicator, which carries only the ID."""
+        made: bytes | Error | None = None
+        if mpi.Get_rank() == 0:
+            try:
+                made = unique_id()
+            except Error as error:
+                made = error
+        shared = mpi.bcast(made, root=0)
+        if isinstance(shared, Error):
+            raise shared
+        return cls(shared, mpi.Get_rank(), mpi.Get_size(), device=device, timeout=timeout)
+
+    @classmethod
+    def _around(cls, handle: Handle) -> Communicator:
+        made = cls.__new__(cls)
+        made._adopt(handle)
+        return made
+
+    def _adopt(self, handle: Handle) -> None:
+        self._handle = handle
+        self._library = handle.library
+        self._group = _OpenGroup()
+        _exit.remember(self)
+
+    @property
+    def rank(self) -> int:
+        return self._handle.rank
+
+    @property
+    def size(self) -> int:
+        return self._handle.size
+
+    def all_reduce(
+        self,
+        send: Array,
+        recv: Array | None = None,
+        op: Operator = "sum",
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Request:
+        """Combine all ranks' `send` into every `recv`, or in place."""
+        batch = self._batch(stream, wait)
+        source, target = batch.in_place_or_pair(send, recv)
+        arguments = source.address, target.address, source.size, source.type, _operator(op, source)
+        return self._post(batch, (self._library.rlxAllReduce, arguments), wait)
+
+    def reduce(
+        self,
+        send: Array,
+        recv: Array | None = None,
+        op: Operator = "sum",
+        root: int = 0,
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Request:
+        """Combine all ranks' `send` into the root's `recv`, or in place."""
+        batch = self._batch(stream, wait)
+        if self._peer("root", root) == self.rank:
+            source, target = batch.in_place_or_pair(send, recv)
+            address = target.address
+        else:
+            source, address = batch.borrow(send, "send", False), 0
+        arguments = source.address, address, source.size, source.type, _operator(op, source), root
+        return self._post(batch, (self._library.rlxReduce, arguments), wait)
+
+    def broadcast(
+        self, array: Array, root: int = 0, *, stream: int | None = None, wait: bool = True
+    ) -> Request:
+        """Copy the root's `array` over every other."""
+        batch = self._batch(stream, wait)
+        buffer = batch.borrow(array, "array", self._peer("root", root) != self.rank)
+        arguments = buffer.address, buffer.size, buffer.type, root
+        return self._post(batch, (self._library.rlxBcast, arguments), wait)
+
+    def all_gather(
+        self, send: Array, recv: Array, *, stream: int | None = None, wait: bool = True
+    ) -> Request:
+        """Fill every `recv` with each rank's `send`, in rank order."""
+        batch = self._batch(stream, wait)
+        source, target = batch.pair(send, recv, 1, self.size)
+        arguments = source.address, target.address, source.size, source.type
+        return self._post(batch, (self._library.rlxAllGather, arguments), wait)
+
+    def reduce_scatter(
+        self,
+        send: Array,
+        recv: Array,
+        op: Operator = "sum",
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Request:
+        """Combine all ranks' `send`, and give rank i block i of the result."""
+        batch = self._batch(stream, wait)
+        source, target = batch.pair(send, recv, self.size, 1)
+        arguments = source.address, target.address, target.size, target.type, _operator(op, source)
+        return self._post(batch, (self._library.rlxReduceScatter, arguments), wait)
+
+    def all_to_all(
+        self, send: Array, recv: Array, *, stream: int | None = None, wait: bool = True
+    ) -> Request:
+        """Send block j to rank j, and receive block i from rank i."""
+        batch = self._batch(stream, wait)
+        source, target = batch.pair(send, recv, self.size, self.size)
+        arguments = source.address, target.address, source.size // self.size, source.type
+        return self._post(batch, (self._library.rlxAlltoAll, arguments), wait)
+
+    def gather(
+        self,
+        send: Array,
+        recv: Array | None = None,
+        root: int = 0,
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Request:
+        """Fill the root's `recv` with each rank's `send`, in rank order."""
+        batch = self._batch(stream, wait)
+        if self._peer("root", root) == self.rank:
+            source, target = batch.pair(send, recv, 1, self.size)
+            address = target.address
+        else:
+            source, address = batch.borrow(send, "send", False), 0
+        arguments = source.address, address, source.size, source.type, root
+        return self._post(batch, (self._library.rlxGather, arguments), wait)
+
+    def scatter(
+        self,
+        send: Array | None,
+        recv: Array,
+        root: int = 0,
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Request:
+        """Give rank i block i of the root's `send`."""
+        batch = self._batch(stream, wait)
+        if self._peer("root", root) == self.rank:
+            source, target = batch.pair(send, recv, self.size, 1)
+            address = source.address
+        else:
+            address, target = 0, batch.borrow(recv, "recv", True)
+        arguments = address, target.address, target.size, target.type, root
+        return self._post(batch, (self._library.rlxScatter, arguments), wait)
+
+    def barrier(self, *, stream: int | None = None, wait: bool = True) -> Request:
+        return self._post(self._batch(stream, wait), (self._library.rlxBarrier, ()), wait)
+
+    def send(
+        self, array: Array, peer: int, *, stream: int | None = None, wait: bool = True
+    ) -> Request:
+        """Sends meet receives in order. One may wait for its receive: see `group`."""
+        batch = self._batch(stream, wait)
+        buffer = batch.borrow(array, "array", False)
+        arguments = buffer.address, buffer.size, buffer.type, self._peer("peer", peer)
+        return self._post(batch, (self._library.rlxSend, arguments), wait)
+
+    def recv(
+        self, array: Array, peer: int, *, stream: int | None = None, wait: bool = True
+    ) -> Request:
+        batch = self._batch(stream, wait)
+        buffer = batch.borrow(array, "array", True)
+        arguments = buffer.address, buffer.size, buffer.type, self._peer("peer", peer)
+        return self._post(batch, (self._library.rlxRecv, arguments), wait)
+
+    @contextlib.contextmanager
+    def group(self, *, stream: int | None = None) -> Iterator[None]:
+        """Hold back this thread's calls and run them together at the end, so that the order of
+        sends and receives cannot deadlock. They all use `stream`. An exception cancels them."""
+        if self._group.batch:
+            raise ValueError("groups do not nest")
+        batch = self._group.batch = _Batch(stream)
+        try:
+            yield
+        finally:
+            self._group.batch = None
+        self._start(batch, True)
+
+    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+        """One communicator for each `color`, in the order of `key`; None joins none."""
+        color = _NO_COLOR if color is None else check_int("color", color, 0)
+        check_int("key", key, -(2**31))
+        parent, new = self._handle.pointer, c_void_p()
+        run_aside(lambda: self._library.rlxCommSplit(parent, color, key, new, None), Error)
+        return self._around(Handle(new)) if new else None
+
+    def lost_ranks(self) -> list[int]:
+        """Those known to be dead, cut off or aborted. The list grows as news arrives."""
+        ranks, count = (c_int * self.size)(), c_int()
+        self._handle.check(
+            self._library.rlxCommGetLostRanks(self._handle.pointer, ranks, self.size, count)
+        )
+        return list(ranks[: count.value])
+
+    def shrink(self, excluded: Iterable[int]) -> Communicator:
+        """A communicator of the other ranks, which all call this. It fails this one."""
+        ranks = [self._peer("an excluded rank", rank) for rank in excluded]
+        listed, parent = (c_int * len(ranks))(*ranks), self._handle.pointer
+        shrink = self._library.rlxCommShrink
+        return self._around(
+            Handle.make(lambda new: shrink(parent, listed, len(ranks), new, None, _SHRINK_ABORT))
+        )
+
+    def check(self) -> None:
+        """Raise the communicator's failure, if it has had one: a stream reports none."""
+        self._handle.check_health()
+
+    def abort(self) -> None:
+        """Fail all calls, here and on the other ranks. Safe from any thread."""
+        self._handle.abort()
+
+    def close(self) -> None:
+        """Wait for this rank's calls, and free it. No other thread may be using it."""
+        _exit.forget(self)
+        self._handle.close()
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self.abort()
+        self.close()
+
+    def _peer(self, name: str, rank: int) -> int:
+        return check_int(name, rank, 0, self.size - 1)
+
+    def _batch(self, stream: int | None, wait: bool) -> _Batch:
+        batch = self._group.batch
+        if batch and (stream is not None or not wait):
+            raise ValueError("in a group, a call takes neither `stream` nor `wait`")
+        return batch or _Batch(stream)
+
+    def _post(self, batch: _Batch, call: Call, wait: bool) -> Request:
+        batch.calls.append(call)
+        return FINISHED if batch is self._group.batch else self._start(batch, wait)
+
+    def _start(self, batch: _Batch, wait: bool) -> Request:
+        if batch.stream is not None:
+            self._handle.queue(batch.calls, batch.stream)
+            return FINISHED
+        request = self._handle.start(batch.calls, batch.buffers, None, wait)
+        if wait and request is not FINISHED:
+            request.wait()
+        return request

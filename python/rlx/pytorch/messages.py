@@ -1,0 +1,223 @@
+"""Sends and receives of host memory that are matched by tag, and from any source.
+
+rlxSend is fast and need not block, but meets its receive by order alone. rlx's tagged messages can
+come from anyone, but are copied twice and may block. So every send is announced by a tagged
+message, a letter, which also carries the data if that is small. Larger data follows by rlxSend, and
+is received straight into place once its letter has been matched.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from dataclasses import dataclass
+
+from .._errors import Error, Result
+from .._handle import Handle, run_aside
+from .._library import ANY, MessageInfo, Type
+from .._request import FINISHED, Epilogue, Request, Unfinished
+
+_HEADING = struct.Struct("=qq")  # the tag, and the size in bytes
+_MOST_ENCLOSED = 4096
+_WAKE_UP = -1  # in place of a tag
+
+
+@dataclass(eq=False)
+class _Letter:
+    sender: int
+    tag: int
+    size: int
+    data: bytes | ctypes.Array[ctypes.c_char] | None  # None while it is still with the sender
+    arrival: Request = FINISHED  # of `data`
+
+
+class Receive(Unfinished):
+    """`source` may be ANY, until it has been matched."""
+
+    def __init__(
+        self, address: int, room: int, source: int, tag: int, held: object, then: Epilogue | None
+    ) -> None:
+        super().__init__(held, then)
+        self.address, self.room, self.source, self.tag = address, room, source, tag
+        self._arrival = FINISHED
+        self._matched = threading.Event()
+
+    def takes(self, letter: _Letter) -> bool:
+        return letter.tag == self.tag and self.source in (letter.sender, ANY)
+
+    def fail(self, error: Exception) -> None:
+        self._end(error)
+        self._matched.set()
+
+    def match(self, letter: _Letter, handle: Handle) -> None:
+        data, then = letter.data, self._epilogue
+
+        def copy_out() -> None:
+            ctypes.memmove(self.address, data or b"", letter.size)
+            if then:
+                then()
+
+        self.source = letter.sender
+        if data is None:
+            self._arrival = _fetch(handle, letter, self.address, self._held)
+        else:
+            self._arrival, self._epilogue = letter.arrival, copy_out
+        self._matched.set()
+
+    def _poll(self, seconds: float) -> bool:
+        if self._ended:
+            return True
+        if not self._matched.wait(seconds) or not self._arrival._poll(seconds):
+            return False
+        self._end(self._arrival._error)
+        return True
+
+
+def _fetch(handle: Handle, letter: _Letter, address: int, held: object) -> Request:
+    call = handle.library.rlxRecv, (address, letter.size, Type.UINT8, letter.sender)
+    return handle.start([call], held, None, False)
+
+
+class PostOffice:
+    """While a receive is unmatched, a thread takes in the letters. Otherwise new receives do."""
+
+    def __init__(self, handle: Handle) -> None:
+        """All ranks make theirs together."""
+        self._handle = handle
+        self._library = handle.library
+        self._mailbox = ctypes.c_int()
+        run_aside(
+            lambda: self._library.rlxMailboxCreate(self._mailbox, None, 0, None, handle.pointer),
+            handle.error_type,
+        )
+        self._sending = threading.Lock()
+        self._changed = threading.Condition()
+        self._unmatched: list[Receive] = []
+        self._unclaimed: list[_Letter] = []
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._inbox = ctypes.create_string_buffer(_HEADING.size + _MOST_ENCLOSED)
+        self._info = MessageInfo(size=ctypes.sizeof(MessageInfo))
+
+    def send(self, address: int, size: int, peer: int, tag: int, held: object) -> Request:
+        heading = _HEADING.pack(tag, size)
+        if size <= _MOST_ENCLOSED:
+            self._write(heading + ctypes.string_at(address, size), peer)
+            return FINISHED
+        with self._sending:
+            try:
+                call = self._library.rlxSend, (address, size, Type.UINT8, peer)
+                request = self._handle.start([call], held, None, False)
+                self._write(heading, peer)
+            except KeyboardInterrupt:
+                self._handle.abort()  # data without its letter would be taken for the next one's
+                raise
+        return request
+
+    def post(self, receive: Receive) -> None:
+        with self._changed:
+            if self._closed:
+                raise self._handle.error_type("the group has been shut down", Result.INVALID_USAGE)
+            letter = next(filter(receive.takes, self._unclaimed), None)
+            while not letter and not self._unmatched and self._has_mail():
+                self._unclaimed.append(self._read())
+                letter = self._unclaimed[-1] if receive.takes(self._unclaimed[-1]) else None
+            if letter:
+                self._deliver(letter, receive)
+                return
+            if not self._thread:
+                self._thread = threading.Thread(target=self._serve, name="rlx-post", daemon=True)
+                self._thread.start()
+            self._unmatched.append(receive)
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Fails the receives that have no sender yet."""
+        with self._changed:
+            is_reading = bool(self._unmatched) and not self._closed
+            self._closed = True
+            self._changed.notify()
+        if is_reading:
+            # If this fails, so has the thread's read.
+            self._try_write(_HEADING.pack(_WAKE_UP, 0), self._handle.rank)
+        if self._thread:
+            self._thread.join()
+
+    def _try_write(self, letter: bytes, peer: int) -> int:
+        send = self._library.rlxMessageSend
+        return int(send(letter, len(letter), peer, 0, self._mailbox, self._handle.pointer))
+
+    def _write(self, letter: bytes, peer: int) -> None:
+        self._handle.check(self._try_write(letter, peer))
+
+    def _has_mail(self) -> bool:
+        result = self._library.rlxMessageProbe(ANY, ANY, None, self._mailbox, self._handle.pointer)
+        if result == Result.IN_PROGRESS:
+            return False
+        self._handle.check(result)
+        return True
+
+    def _read(self) -> _Letter:
+        inbox, comm = self._inbox, self._handle.pointer
+        read = self._library.rlxMessageRecv
+        self._handle.check(read(inbox, len(inbox), ANY, ANY, self._info, self._mailbox, comm))
+        tag, size = _HEADING.unpack_from(inbox)
+        data = None
+        if size <= _MOST_ENCLOSED:
+            data = ctypes.string_at(ctypes.addressof(inbox) + _HEADING.size, size)
+        return _Letter(self._info.sender, tag, size, data)
+
+    def _deliver(self, letter: _Letter, receive: Receive) -> bool:
+        """A letter that is too large for the receive stays for the next."""
+        if letter.size > receive.room:
+            message = (
+                f"rank {letter.sender} sent {letter.size} bytes with tag {letter.tag}, "
+                f"but the tensor has room for {receive.room}"
+            )
+            receive.fail(self._handle.error_type(message, Result.INVALID_ARGUMENT, letter.sender))
+            return False
+        place = self._unclaimed.index(letter)
+        if letter.data is None:
+            # Data arrives in order, so what was sent before it has to be put aside.
+            for earlier in self._unclaimed[:place]:
+                if earlier.sender == letter.sender and earlier.data is None:
+                    aside = ctypes.create_string_buffer(earlier.size)
+                    earlier.arrival = _fetch(self._handle, earlier, ctypes.addressof(aside), aside)
+                    earlier.data = aside
+        receive.match(letter, self._handle)
+        del self._unclaimed[place]
+        return True
+
+    def _offer(self, letter: _Letter) -> None:
+        self._unclaimed.append(letter)
+        while receive := next((r for r in self._unmatched if r.takes(letter)), None):
+            is_delivered = self._deliver(letter, receive)
+            self._unmatched.remove(receive)
+            if is_delivered:
+                return
+
+    def _fail_unmatched(self, error: Exception) -> None:
+        for receive in self._unmatched:
+            if isinstance(error, Error):
+                source = "any rank" if receive.source == ANY else f"rank {receive.source}"
+                message = f"receiving from {source} with tag {receive.tag}: {error}"
+                receive.fail(self._handle.error_type(message, error.result, error.rank))
+            else:
+                receive.fail(error)
+        self._unmatched.clear()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unmatched or self._closed)
+                if self._closed:
+                    self._fail_unmatched(Error("the group was shut down", Result.ABORTED))
+                    return
+            try:
+                letter = self._read()
+                with self._changed:
+                    self._offer(letter)
+            except Exception as error:
+                with self._changed:
+                    self._fail_unmatched(error)

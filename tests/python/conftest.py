@@ -1,0 +1,7 @@
+"""These tests run against the installed package. docs/python.md says how."""
+
+import os
+
+os.environ.update(RLX_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+# Ranks are forked from this process, which must therefore start no pool of threads.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")

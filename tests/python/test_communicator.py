@@ -1,0 +1,236 @@
+"""rlx.Communicator, on NumPy arrays and on the simulated GPU."""
+
+import gc
+import os
+import pickle
+import signal
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+import rlx
+import simulated
+from numpy.testing import assert_array_equal
+from ranks import context, fork, interrupted, on_communicators
+
+DTYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16", "?"]
+
+
+def values(rank, dtype, count=6):
+    numbers = (np.arange(count) + rank) % 4
+    return (numbers * (1 + 2j) if dtype[0] == "c" else numbers).astype(dtype)
+
+
+@on_communicators(3)
+def test_every_collective_and_type(comm):
+    for dtype in [*DTYPES, "i2"]:
+        everyone = np.stack([values(rank, dtype) for rank in range(3)])
+        mine, blocks = everyone[comm.rank], everyone.reshape(3, 3, 2)
+        whole, row, part = (np.zeros(shape, dtype) for shape in [(3, 6), 6, 2])
+
+        comm.all_gather(mine, whole)
+        assert_array_equal(whole, everyone)
+        comm.all_to_all(mine, row)
+        assert_array_equal(row, blocks[:, comm.rank].ravel())
+        comm.scatter(mine if comm.rank == 2 else None, part, root=2)
+        assert_array_equal(part, blocks[2, comm.rank])
+        whole[:] = 0
+        comm.gather(mine, whole if comm.rank == 1 else None, root=1)
+        assert_array_equal(whole, everyone if comm.rank == 1 else 0)
+        row[:] = mine
+        comm.broadcast(row, root=1)
+        assert_array_equal(row, everyone[1])
+        if dtype == "i2":
+            continue
+
+        total = everyone.sum(0, dtype)
+        comm.all_reduce(mine, row)
+        assert row.tobytes() == total.tobytes()
+        comm.reduce_scatter(mine, part)
+        assert_array_equal(part, total.reshape(3, 2)[comm.rank])
+        row[:] = mine
+        comm.reduce(row, root=2)
+        assert_array_equal(row, total if comm.rank == 2 else mine)
+
+
+@on_communicators(2)
+def test_operators(comm):
+    expected = {"sum": 18, "prod": 72, "max": 12, "min": 6, "avg": 9, "and": 4, "or": 14, "xor": 10}
+    for op, result in expected.items():
+        scalar = np.array(6 * (comm.rank + 1))
+        comm.all_reduce(scalar, op=op)
+        assert scalar == result
+    comm.all_reduce(np.empty((0, 3)))
+
+
+@on_communicators(2)
+def test_bad_arguments_are_named_and_harmless(comm):
+    x, frozen = np.ones(4), np.ones(4)
+    frozen.flags.writeable = False
+    for kind, message, call in [
+        (TypeError, "send is a list", lambda: comm.all_reduce([1.0])),
+        (ValueError, "not contiguous", lambda: comm.all_reduce(x[::2])),
+        (ValueError, "not contiguous", lambda: comm.all_reduce(x.reshape(2, 2).T)),
+        (ValueError, "recv is read-only", lambda: comm.all_reduce(x, frozen)),
+        (TypeError, "float64, but recv is int64", lambda: comm.all_reduce(x, np.ones(4, "i8"))),
+        (ValueError, "has 4 elements, but needs 8", lambda: comm.all_gather(x, x.copy())),
+        (ValueError, "not a multiple of 2", lambda: comm.all_to_all(x[:3], np.ones(3))),
+        (ValueError, "op is 'mean'", lambda: comm.all_reduce(x, op="mean")),
+        (TypeError, "does not apply to int16", lambda: comm.all_reduce(np.ones(1, "i2"))),
+        (TypeError, "complex64", lambda: comm.all_reduce(np.ones(1, "c8"), op="max")),
+        (ValueError, "root is 4294967296", lambda: comm.broadcast(x, 2**32)),
+        (TypeError, "recv is needed", lambda: comm.gather(x, root=comm.rank)),
+        (rlx.Error, "overlap", lambda: comm.all_reduce(x[:3], x[1:])),
+        (rlx.Error, "integer", lambda: comm.all_reduce(x, op="xor")),
+        (ValueError, "ID has 3 bytes", lambda: rlx.Communicator(b"abc", 0, 1)),
+        (ValueError, "timeout is 0", lambda: rlx.Communicator.from_env(timeout=0)),
+    ]:
+        with pytest.raises(kind, match=message):
+            call()
+    comm.all_reduce(frozen, x)
+    assert_array_equal(x, 2)
+    comm.close()
+    with pytest.raises(rlx.Error, match="closed"):
+        comm.barrier()
+
+
+@on_communicators(2)
+def test_a_group_lets_both_send_first(comm):
+    peer, got = 1 - comm.rank, np.zeros(1 << 22)
+    with pytest.raises(KeyError), comm.group():
+        comm.send(np.ones(3), peer)
+        raise KeyError
+    with comm.group():
+        comm.send(np.full(got.size, comm.rank + 1.0), peer)
+        comm.recv(got, peer)
+    assert_array_equal(got, peer + 1)
+
+
+@on_communicators(2)
+def test_a_dropped_request_keeps_its_array_until_it_ends(comm):
+    go, got = np.zeros(1), np.zeros(1 << 22)
+    if comm.rank == 1:
+        comm.recv(go, 0)
+        comm.all_reduce(got)
+        assert_array_equal(got, 7)
+        comm.barrier()
+        comm.send(go, 0)
+        return
+    array = np.full(got.size, 7.0)
+    alive = weakref.ref(array)
+    request = comm.all_reduce(array, wait=False)
+    assert not request.done()
+    with pytest.raises(TimeoutError):
+        request.wait(0.01)
+    del array, request
+    gc.collect()
+    assert alive() is not None
+    comm.send(go, 1)
+    comm.barrier()
+    comm.recv(go, 1)
+    comm.close()
+    assert alive() is None
+
+
+def test_threads_are_ranks_since_the_gil_is_released():
+    def main(_):
+        made, arrays = rlx.unique_id(), [np.full(1 << 16, rank) for rank in range(3)]
+
+        def rank(number):
+            with rlx.Communicator(made, number, 3, timeout=60) as comm:
+                comm.all_reduce(arrays[number])
+
+        threads = [threading.Thread(target=rank, args=(number,)) for number in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert_array_equal(arrays, 3)
+
+    fork(1, main)
+
+
+pressed = context.Event()
+
+
+@on_communicators(2)
+def test_ctrl_c_ends_the_wait_and_not_the_call(comm):
+    x = np.ones(1 << 20)
+    if comm.rank == 0:
+        with interrupted():
+            comm.all_reduce(x)
+        pressed.set()
+    else:
+        pressed.wait()
+        comm.all_reduce(x)
+    comm.barrier()
+    assert_array_equal(x, 2)
+
+
+def test_ctrl_c_while_joining():
+    def main(_):
+        with interrupted():
+            rlx.Communicator(rlx.unique_id(), 0, 2)
+
+    fork(1, main)
+
+
+@on_communicators(4)
+def test_split(comm):
+    part = comm.split(None if comm.rank == 0 else comm.rank % 2, key=-comm.rank)
+    assert (part and (part.rank, part.size)) == [None, (1, 2), (0, 1), (0, 2)][comm.rank]
+    if part:
+        with part:
+            x = np.array([comm.rank])
+            part.all_reduce(x)
+            assert x == (4 if comm.rank % 2 else 2)
+
+
+@on_communicators(3, killed=[1])
+def test_survivors_name_the_dead_and_go_on(comm):
+    if comm.rank == 1:
+        comm.recv(np.zeros(1), 0)
+        comm.recv(np.zeros(1), 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(rlx.Error, match="rank 1") as caught:
+        comm.send(np.zeros(1), 1)
+        comm.all_reduce(np.ones(1))
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (copy.result, copy.rank, str(copy)) == (rlx.Result.REMOTE_ERROR, 1, str(caught.value))
+    with pytest.raises(rlx.Error, match="rank 1"):
+        comm.check()
+    while not comm.lost_ranks():
+        time.sleep(0.01)
+    assert comm.lost_ranks() == [1]
+    with comm.shrink([1]) as rest:
+        x = np.ones(1)
+        rest.all_reduce(x)
+        assert x == 2
+
+
+@simulated.needs_driver
+def test_dlpack_tensors_on_the_simulated_gpu():
+    @on_communicators(2, device=True)
+    def run(comm):
+        simulated.use_device(comm.rank)
+        stream, peer = simulated.Stream(), 1 - comm.rank
+        x, y = (simulated.DeviceArray(values(comm.rank, "f4", 50000), comm.rank) for _ in "xy")
+        with pytest.raises(ValueError, match="needs a stream"):
+            comm.all_reduce(x)
+        with pytest.raises(rlx.Error, match="host memory that the GPU cannot reach"):
+            comm.all_reduce(np.ones(3), stream=0)
+
+        with comm.group(stream=stream.cuda_stream):
+            comm.send(x, peer)
+            comm.recv(y, peer)
+        stream.synchronize()
+        assert_array_equal(y.read(), values(peer, "f4", 50000))
+        comm.all_reduce(x, stream=0)
+        assert_array_equal(x.read(), values(0, "f4", 50000) + values(1, "f4", 50000))
+        assert x.streams == [stream.cuda_stream, 1]
+        comm.check()
+
+    simulated.driver()
+    run()

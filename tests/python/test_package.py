@@ -1,0 +1,115 @@
+"""The installed package, in whole programs: launchers, exits, and what the wheel carries."""
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import rlx
+from ranks import run
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+
+ALL_REDUCE = """
+x = numpy.full(1000, comm.rank + 1.0)
+comm.all_reduce(x)
+assert (x == 3).all()
+os.write(1, b"ok")
+"""
+
+# Both ranks go through the interpreter's exit, after one import of PyTorch.
+EXIT = """
+import os, sys, time, torch, torch.distributed as dist
+def rank(number, store, crash):
+    dist.init_process_group("rlx", f"file://{store}", rank=number, world_size=2)
+    global x
+    x = torch.ones(1 << 20)
+    if crash and number == 0:
+        raise KeyError("a bug")
+    if crash:
+        try:
+            dist.recv(x, 0)
+        except dist.DistBackendError as error:
+            print(error)
+        return
+    dist.irecv(torch.ones(1), tag=7)
+    time.sleep(0.3 * number)
+    dist.all_reduce(x, async_op=True).get_future().then(
+        lambda future: os.write(1, b"sum %d;" % future.value()[0].mean())
+    )
+for crash in False, True:
+    children = []
+    for number in range(2):
+        children.append(os.fork())
+        if not children[-1]:
+            sys.exit(rank(number, f"{sys.argv[1]}/{crash}", crash))
+    print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children], flush=True)
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments):
+    return run(
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments),
+    )
+
+
+def test_the_wheel_serves_any_python():
+    assert not Path(rlx.__file__).is_relative_to(ROOT / "python")
+    wheel = importlib.metadata.distribution("rlx")
+    assert "Tag: py3-none-linux" in wheel.read_text("WHEEL")
+    assert "rlx/py.typed" in map(str, wheel.files)
+    assert run(sys.executable, "-m", "rlx", "--version").stdout.strip() == wheel.version
+
+
+def test_the_drop_in_loads_the_library_beside_it():
+    folder = run(sys.executable, "-m", "rlx", "--nccl-dir").stdout.strip()
+    assert run(sys.executable, "-m", "rlx", "--nccl").stdout.strip() == f"{folder}/libnccl.so.2"
+    program = """
+import ctypes, os, rlx
+version = ctypes.c_int()
+ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+rlx.version()
+print(version.value, *{line.split()[-1] for line in open("/proc/self/maps") if "librlx" in line})
+"""
+    printed = run(sys.executable, "-c", program, env={**os.environ, "LD_LIBRARY_PATH": folder})
+    assert printed.stdout.split() == ["22809", str(Path(folder).resolve().parent / "librlx.so.0")]
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="there is no mpirun")
+@pytest.mark.parametrize("source", ["mpi4py", "environment"])
+def test_under_mpirun(source, monkeypatch):
+    if source == "environment":
+        monkeypatch.setenv("RLX_COMM_ID", f"127.0.0.1:{free_port()}")
+        start = "comm = rlx.Communicator.from_env()"
+    elif importlib.util.find_spec("mpi4py"):
+        start = "from mpi4py import MPI; comm = rlx.Communicator.from_mpi(MPI.COMM_WORLD)"
+    else:
+        pytest.skip("there is no mpi4py")
+    program = f"import os, numpy, rlx; {start}{ALL_REDUCE}"
+    assert run("mpirun", "-np", 2, sys.executable, "-c", program).stdout == "okok"
+
+
+def test_importing_torch_loads_nothing_and_exits_are_clean(tmp_path):
+    check = 'import torch; assert "librlx" not in open("/proc/self/maps").read()'
+    done = run(sys.executable, "-c", check + EXIT, tmp_path)
+    finished, aborted, codes = done.stdout.splitlines()
+    assert finished == "sum 2;sum 2;[0, 0]"
+    assert "rank 0" in aborted and "aborted" in aborted
+    assert codes == "[1, 0]"
+    assert done.stderr.count("Traceback") == 1, done.stderr
+
+
+def test_the_hardware_checks_pass_on_the_cpu():
+    assert "all passed" in torchrun(HERE / "device_checks.py", "--device=cpu").stdout
