@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 
 
 def _create(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+    import torch
+
+    # Older ones let go of a Python Work that C++ still needs, and then wait for ever.
+    if torch.__version__ < "2.7.0a0":
+        raise RuntimeError(f"the rlx backend needs PyTorch 2.7 or later, not {torch.__version__}")
     from .group import Group
 
     return Group(store, rank, size, timeout)

@@ -57,7 +57,7 @@ def _first(tensors: Tensors) -> Tensor:
 
 
 class _Lifetime:
-    """All that a group has to end. Its threads come last, since they end with their work."""
+    """All that a group has to end. A thread that outlived the interpreter could crash it."""
 
     def __init__(self, host: Handle, post: PostOffice, completer: Completer, lanes: Lanes) -> None:
         self._host, self._post, self._completer, self._lanes = host, post, completer, lanes
@@ -70,8 +70,9 @@ class _Lifetime:
 
     def close(self) -> None:
         _exit.forget(self)
-        self._completer.close()  # first, since its callbacks may start more work
+        self._completer.finish_collectives()  # first, since callbacks may start more work
         self._post.close()
+        self._completer.finish_messages()
         for lane in self._lanes.made.values():
             _exit.close_or_warn(lane)
         _exit.close_or_warn(self._host)
@@ -103,7 +104,7 @@ class Group(dist.ProcessGroup):
             return self._lanes.run(transfer, outputs, blocking)
         epilogue = transfer.copy_back if transfer.copies else None
         request = self._host.start(transfer.calls, transfer, epilogue, blocking)
-        return HostWork(request, outputs, self._completer)
+        return HostWork(request, outputs, self._completer.add_collective)
 
     def _root(self, opts: Any) -> int:
         return check_int("the root", opts.rootRank, 0, self._size - 1)
@@ -244,7 +245,7 @@ class Group(dist.ProcessGroup):
             return self._lanes.exchange(collectives.send, tensor, dstRank)
         transfer = Transfer(tensor)
         request = self._post.send(transfer.read(tensor), tensor.nbytes, dstRank, tag, transfer)
-        return HostWork(request, [tensor], None)
+        return HostWork(request, [tensor], self._completer.add_message)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> dist.Work:
         tensor = _only(tensors)
@@ -265,7 +266,7 @@ class Group(dist.ProcessGroup):
         epilogue = transfer.copy_back if transfer.copies else None
         receive = Receive(address, tensor.nbytes, source, tag, transfer, epilogue)
         self._post.post(receive)
-        return HostWork(receive, [tensor], None)
+        return HostWork(receive, [tensor], self._completer.add_message)
 
     def set_timeout(self, timeout: timedelta) -> None:
         for handle in (self._host, *(lane.handle for lane in self._lanes.made.values())):

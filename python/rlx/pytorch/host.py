@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -20,13 +21,17 @@ _first_come = threading.Lock()
 
 
 class Completer:
-    """A thread that waits for work in order and completes its futures, callbacks and all."""
+    """Threads that wait for work and complete its futures, callbacks and all.
+
+    Collectives end in order, so one thread serves them. A send or a receive gets its own.
+    """
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[HostWork | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="rlx-futures", daemon=True)
+        self._others: list[threading.Thread] = []
 
-    def add(self, work: HostWork) -> None:
+    def add_collective(self, work: HostWork) -> None:
         if threading.current_thread() is self._thread:
             work.complete()  # a callback may be about to wait for it, as PowerSGD's do
             return
@@ -35,27 +40,41 @@ class Completer:
                 self._thread.start()
         self._queue.put(work)
 
+    def add_message(self, work: HostWork) -> None:
+        thread = threading.Thread(target=work.complete, name="rlx-future", daemon=True)
+        with _first_come:
+            thread.start()
+            self._others = [other for other in self._others if other.is_alive()] + [thread]
+
     def _serve(self) -> None:
         while work := self._queue.get():
             work.complete()
             del work  # and its tensors
 
-    def close(self) -> None:
+    def finish_collectives(self) -> None:
         self._queue.put(None)
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._thread.join()
+        _join(self._thread)
+
+    def finish_messages(self) -> None:
+        for thread in self._others:
+            _join(thread)
+
+
+def _join(thread: threading.Thread) -> None:
+    if thread.is_alive() and thread is not threading.current_thread():
+        thread.join()
 
 
 class HostWork(dist.Work):
     _future: Future[Any] | None = None
     _unset: Future[Any] | None = None  # what `_future` follows, until someone takes it to set it
 
-    def __init__(self, request: Request, outputs: Any, completer: Completer | None) -> None:
-        """Sends and receives end in any order, so they have no `completer`."""
+    def __init__(self, request: Request, outputs: Any, attend: Callable[[HostWork], None]) -> None:
+        """`attend` has some thread call `complete`."""
         super().__init__()
         self._request = request
         self._outputs = outputs
-        self._completer = completer
+        self._attend = attend
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._request is not FINISHED:
@@ -98,10 +117,10 @@ class HostWork(dist.Work):
                 return future
             # C++ takes set_exception's argument for a value, but sees a callback's exception.
             self._unset, self._future = future, future.then(lambda done: done.wait())
-        if self._completer:
-            self._completer.add(self)
+        if self._request.done():
+            self.complete()
         else:
-            threading.Thread(target=self.complete, name="rlx-future", daemon=True).start()
+            self._attend(self)
         return self._future
 
     def complete(self) -> None:

@@ -8,9 +8,11 @@ is received straight into place once its letter has been matched.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import struct
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._errors import Error, Result
@@ -105,18 +107,14 @@ class PostOffice:
         if size <= _MOST_ENCLOSED:
             self._write(heading + ctypes.string_at(address, size), peer)
             return FINISHED
-        with self._sending:
-            try:
-                call = self._library.rlxSend, (address, size, Type.UINT8, peer)
-                request = self._handle.start([call], held, None, False)
-                self._write(heading, peer)
-            except KeyboardInterrupt:
-                self._handle.abort()  # data without its letter would be taken for the next one's
-                raise
+        with self._sending, self._undivided():
+            call = self._library.rlxSend, (address, size, Type.UINT8, peer)
+            request = self._handle.start([call], held, None, False)
+            self._write(heading, peer)
         return request
 
     def post(self, receive: Receive) -> None:
-        with self._changed:
+        with self._changed, self._undivided():
             if self._closed:
                 raise self._handle.error_type("the group has been shut down", Result.INVALID_USAGE)
             letter = next(filter(receive.takes, self._unclaimed), None)
@@ -143,6 +141,16 @@ class PostOffice:
             self._try_write(_HEADING.pack(_WAKE_UP, 0), self._handle.rank)
         if self._thread:
             self._thread.join()
+
+    @contextlib.contextmanager
+    def _undivided(self) -> Iterator[None]:
+        """Data that a signal's exception parted from its letter would be taken for the next's."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Error):
+                self._handle.abort()
+            raise
 
     def _try_write(self, letter: bytes, peer: int) -> int:
         send = self._library.rlxMessageSend

@@ -36,7 +36,7 @@ _TYPES: dict[torch.dtype, tuple[Type, int, dict[Op, Op]]] = {
     torch.complex32: (Type.FLOAT16, 2, FOR_COMPLEX),
     torch.complex64: (Type.FLOAT32, 2, FOR_COMPLEX),
     torch.complex128: (Type.FLOAT64, 2, FOR_COMPLEX),
-    **{getattr(torch, n): (t, 1, FOR_NATIVE) for n, t in _NATIVE.items() if hasattr(torch, n)},
+    **{getattr(torch, n): (t, 1, FOR_NATIVE) for n, t in _NATIVE.items()},
 }
 
 _OPERATORS = {
@@ -50,6 +50,13 @@ _OPERATORS = {
     ReduceOp.BXOR: Op.XOR,
 }
 
+_REDUCTIONS = {
+    (dtype, name): (kind, scale, applicable[op], None)
+    for dtype, (kind, scale, applicable) in _TYPES.items()
+    for name, op in _OPERATORS.items()
+    if op in applicable
+}
+
 _SUPPORTED = "rlx takes dense tensors on the CPU or on CUDA, and one device in a call"
 
 
@@ -61,14 +68,11 @@ def unit(tensor: Tensor) -> tuple[Type, int]:
 
 def reduction(tensor: Tensor, op: Any) -> tuple[Type, int, Op, Any]:
     """`unit`, the operator, and the factor of a pre-multiplied sum or else None."""
-    kind = op.op
-    wanted, factor = _OPERATORS.get(kind), None
-    if wanted is None and kind == ReduceOp.PREMUL_SUM and tensor.is_floating_point():
-        wanted, factor = Op.SUM, op.__getstate__()[1]
-    known = _TYPES.get(tensor.dtype)
-    if not known or wanted is None or wanted not in known[2]:
-        raise TypeError(f"rlx cannot reduce {tensor.dtype} with ReduceOp.{kind.name}")
-    return known[0], known[1], known[2][wanted], factor
+    if known := _REDUCTIONS.get((tensor.dtype, op.op)):
+        return known
+    if op.op == ReduceOp.PREMUL_SUM and tensor.is_floating_point() and tensor.dtype in _TYPES:
+        return (*unit(tensor), Op.SUM, op.__getstate__()[1])
+    raise TypeError(f"rlx cannot reduce {tensor.dtype} with ReduceOp.{op.op.name}")
 
 
 def check_like(name: str, tensor: Tensor, dtype: torch.dtype, count: int | None = None) -> None:
