@@ -210,6 +210,17 @@ TEST(Fused, RanksOnOneStreamRunEveryCallEagerlyAndInAGraph)
     }
 }
 
+/* Small enough for ThreadSanitizer, which sees whether a peer's writes to an output are ordered. */
+TEST(Stream, PeersWriteResultsIntoSymmetricOutputs)
+{
+    Shape shape(3, Side::device);
+    shape.symmetric = true;
+    shape.config.algo = "direct";
+    World world(shape);
+    check(world, {{Kind::allreduce, 20001, rlxHalf, rlxSum, 0, true},
+                  {Kind::allreduce, 9000, rlxInt32, rlxAvg, 0, false, false, true}});
+}
+
 /* The second call reads what other blocks wrote in the first, and the third overwrites its input.
  */
 TEST(Stream, AGroupsCallsSeeEachOthersResultsAcrossBlocks)

@@ -1,6 +1,6 @@
 """Checks what the simulated GPU cannot see in a kernel: scopes, caches, widths, overlap, stack.
 
-Usage: check_ptx.py --ptxas PATH [--arch NN]... [--bulk-loops N] [--packet-loops N] -- NVCC FLAG... SOURCE
+Usage: check_ptx.py --ptxas PATH [--arch NN]... [--{bulk,packet}-loops N] -- NVCC FLAG... SOURCE
 """
 
 from __future__ import annotations

@@ -88,7 +88,7 @@ class GpuTest(ProgramTest):
         result = run([GPU_PERF, "4096", "1"], {**SIMULATED_GPU, "SIMGPU_DEVICES": "1"})
         self.assertEqual(result.status, 0, result.err)
         rows = [line.split() for line in result.out.splitlines() if not line.startswith("#")]
-        self.assertEqual([row[0] for row in rows[:8]], "2 4 8 2 4 8 16 32".split())
+        self.assertEqual([row[0] for row in rows[:8]], ["2", "4", "8", "2", "4", "8", "16", "32"])
         self.assertEqual({figure for row in rows for figure in row[1:]}, {"-"})
 
     def test_gpu_perf_refuses_wrong_results_and_arguments(self):
