@@ -139,8 +139,6 @@ static __attribute__((noinline)) rlxResult_t validate_and_submit(const rlx_reque
         free(task.blocks);
         return rlx_group_note(result);
     }
-    if (task.stream != RLX_STREAM_HOST && !rlx_is_p2p(task.kind))
-        rlx_watch_count_queued(request->comm->watch);
     return rlx_health_report(&request->comm->health,
                              rlx_tracing() ? rlx_trace_submit(&task) : rlx_group_submit(&task));
 }

@@ -80,9 +80,13 @@ void rlx_routines_learn(rlx_routines *table, rlx_executor *x, const rlx_task *ta
     rlx_routine *r = rlx_routine_place(table, key);
     if (rlx_routine_keys_match(r->key, key))
         return;
-    if (rlx_routine_keys_match(r->missed, key))
-        r->key = record(r, x, task) ? key : (rlx_routine_key){0};
-    r->missed = key;
+    if (!rlx_routine_keys_match(r->missed, key)) {
+        r->missed = key;
+        r->refused = false;
+    } else if (!r->refused) {
+        r->refused = !record(r, x, task);
+        r->key = r->refused ? (rlx_routine_key){0} : key;
+    }
 }
 
 RLX_INLINE bool look_again(unsigned *looks)

@@ -39,6 +39,7 @@ typedef struct {
 typedef struct {
     rlx_routine_key key;
     rlx_routine_key missed; /* the last that looked for a routine here in vain */
+    bool refused;           /* that one cannot have one */
     unsigned nsteps;
     uint64_t misaligned;  /* bits that no buffer's address may have */
     uint64_t in_place_at; /* send - recv in place, or 2^63 if there is no such form */

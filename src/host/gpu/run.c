@@ -319,6 +319,10 @@ static rlxResult_t run_plain_bundle(const member *members, size_t nmembers, rlx_
 rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count)
 {
     member members[RLX_MAX_JOBS];
+    for (const rlx_task *task = tasks; task < tasks + count; task++)
+        if (task->stream != RLX_STREAM_HOST && !rlx_is_p2p(task->kind))
+            rlx_watch_count_queued(task->comm->watch);
+
     const size_t nmembers = list_plain_bundle(tasks, count, members);
     rlxResult_t result;
     if (nmembers) {
