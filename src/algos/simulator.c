@@ -173,18 +173,28 @@ static double next_move(simulation *s, int rank, rlx_move *first, bool *done)
     return soonest;
 }
 
+/* Makes the moves that can start when the rank is due, and says when it next is. */
+static rlxResult_t take_turn(simulation *s, int rank)
+{
+    const double now = s->runners[rank].due;
+    for (;;) {
+        rlx_move move = {0};
+        bool done;
+        const double start = next_move(s, rank, &move, &done);
+        if (!move.step || start > now) {
+            set_due(s, rank, start);
+            return rlxSuccess;
+        }
+        RLX_TRY(make_move(s, &move, start));
+    }
+}
+
 static rlxResult_t run(simulation *s, double *microseconds)
 {
     rlx_move move;
     bool done;
-    while (due_at(s, 0) < INFINITY) {
-        const int rank = s->agenda[0];
-        const double now = due_at(s, 0);
-        double start = next_move(s, rank, &move, &done);
-        for (; start <= now; start = next_move(s, rank, &move, &done))
-            RLX_TRY(make_move(s, &move, start));
-        set_due(s, rank, start);
-    }
+    while (due_at(s, 0) < INFINITY)
+        RLX_TRY(take_turn(s, s->agenda[0]));
     *microseconds = 0;
     for (int rank = 0; rank < s->rehearsal.nranks; rank++) {
         next_move(s, rank, &move, &done);

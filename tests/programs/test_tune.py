@@ -163,7 +163,10 @@ class JobTest(FileTest):
         check = [*TUNED[:3], BUILD / "bin" / "rlx-info", "--check"]
         for text, message in [
             (TEXT.replace("a comment", "another").replace("\n", "\r\n"), None),
-            (TEXT.replace("64K", "32K"), r"same tuning file, but those of rank 0 on \S+ and rank 2"),
+            (
+                TEXT.replace("64K", "32K"),
+                r"same tuning file, but those of rank 0 on \S+ and rank 2",
+            ),
             (TEXT[:-5], "cut short"),
             (None, "rank 0 has a file and rank 2 has none"),
         ]:

@@ -37,8 +37,8 @@ typedef struct trial {
     rlxResult_t (*run)(const bench *b, const struct trial *t, int index);
     rlxComm_t comm; /* NULL on a rank that takes no part */
     rlxCollective_t collective;
-    size_t bytes;
     int peer;
+    size_t bytes;
 } trial;
 
 /* Returns when this rank's calls are done. */
