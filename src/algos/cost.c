@@ -6,7 +6,7 @@
 /* The host's own are fitted to measurements. The others are typical of NVLink, of PCIe 4, and of
  * TCP at 25 Gbit/s from a CPU and 100 Gbit/s from a node of GPUs. They have not been measured. */
 static const rlxRates_t built_in[] = {
-    [RLX_FABRIC_HOST] = {0.05, 150, {0.2, 0.08, 14}, {2, 5, 3}},
+    [RLX_FABRIC_HOST] = {0.05, 150, {0.25, 0.13, 8}, {2, 5, 3}},
     [RLX_FABRIC_GPU_PEER] = {3, 1500, {1.2, 0.3, 300}, {2, 5, 12}},
     [RLX_FABRIC_GPU_PINNED] = {3, 1500, {3, 0.8, 24}, {2, 5, 12}},
 };
@@ -24,17 +24,19 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 }
 
 /* For a waiting rank to hand its core to another. */
-#define TURN_MICROSECONDS 1.6
+#define TURN_MICROSECONDS 2.1
 
 /* The share of a port's bandwidth that is lost each time the flows that meet there double. */
 #define CONGESTION 0.1
 
 /* The share that a CPU loses each time the links that it streams through double, since each link's
- * slots take their own room in its caches. It is measured inside a node, and assumed for
- * connections to other machines. */
-#define SCATTER 0.2
+ * slots take their own room in its caches. */
+#define SCATTER 0.08
 
-/* Neither gets worse beyond this many. */
+/* The same for a rank's connections to other machines. It is assumed, not measured. */
+#define CONNECTIONS 0.2
+
+/* None of these gets worse beyond this many. */
 #define MANY_LINKS 8
 
 /* UCX's own default, over TCP. */
@@ -130,7 +132,7 @@ static double handling(const estimate *e, rlx_sends all, double net_chunks)
     const double byte = e->prices.local.byte * slowed(SCATTER, links);
     return fmax(0, all.chunks - net_chunks) * e->near.slices * e->near.message +
            fmax(0, all.bytes - net_chunks * e->net_chunk) * byte +
-           net_chunks * e->far.slices * e->far.end * slowed(SCATTER, flows);
+           net_chunks * e->far.slices * e->far.end * slowed(CONNECTIONS, flows);
 }
 
 static double busiest_rank(const estimate *e)
