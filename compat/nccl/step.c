@@ -102,10 +102,10 @@ static void begin(batch *b)
         if (s->kind == NCCL_JOIN) {
             s->child->cancel = &b->cancel;
             b->cancel |= !s->child->magic; /* it was aborted while its group was open */
-        }
-        if (s->comm) {
+        } else {
             s->comm->failure.result = ncclSuccess;
- if (s->kind == NCCL_SHRINK) s->comm->shrunk = true;
+            if (s->kind == NCCL_SHRINK)
+                s->comm->shrunk = true;
             s->comm->pending += b->in_background;
             nccl_comm_settle(s->comm);
         }
@@ -117,7 +117,8 @@ static void begin(batch *b)
 static void publish(const nccl_step *s, bool in_background)
 {
     ncclComm_t comm = s->comm, child = s->child;
-    if (s->kind == NCCL_SHRINK && s->error.result != ncclSuccess) comm->shrunk = false;
+    if (s->kind == NCCL_SHRINK && s->error.result != ncclSuccess)
+        comm->shrunk = false;
     if (child) {
         child->rlx = s->made;
         child->failure = s->error;
@@ -125,7 +126,7 @@ static void publish(const nccl_step *s, bool in_background)
         child->pending--;
         nccl_comm_settle(child);
     }
-    if (comm && in_background) {
+    if (s->kind != NCCL_JOIN && in_background) {
         /* A step that a revoke has ended is no failure of the communicator's. */
         if (s->error.result != ncclSuccess && comm->revoked == s->was_revoked)
             comm->failure = s->error;
@@ -190,7 +191,10 @@ static ncclResult_t run(nccl_step *steps)
     if (!b)
         return fail_all(steps, NCCL_FAIL(ncclSystemError, "out of memory for a group"), false);
     *b = (batch){steps, .in_background = true};
-    FOR_EACH(s, steps) { b->in_background &= !(s->comm ? s->comm : s->child)->blocking; }
+    FOR_EACH(s, steps)
+    {
+        b->in_background &= !(s->kind == NCCL_JOIN ? s->child : s->comm)->blocking;
+    }
     begin(b);
 
     ncclResult_t result;

@@ -133,7 +133,7 @@ rlxResult_t rlx_planner_fill(rlx_planner *planner, rlx_call_kind kind, int root,
     int index = 0;
 
     if (!rlx_is_p2p(kind)) {
-        rlxPlan_t report;
+        rlxPlan_t report = {0};
         index = rlx_planner_choose(topology, planner->settings, kind, total, &report);
         if (planner->rank == 0)
             RLX_INFO("%s of %llu bytes on %s memory: %s, estimated at %.2f us, chosen by the %s",
