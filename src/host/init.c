@@ -100,9 +100,12 @@ static rlxResult_t run_one(rlx_init *init)
     if (init->parent)
         return atomic_load(&init->parent->revoked) ? split_revoked(init)
                                                    : split(init, init->parent);
-    return create(init, &b,
-                  rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks, &init->settings,
-                                     init->patient));
+    const rlxResult_t joined = rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks,
+                                                  &init->settings, init->patient);
+    /* It may have been cancelled before the root had heard of it. */
+    if (joined == rlxAborted && init->cancel)
+        rlx_bootstrap_excuse(&init->ticket, init->rank, joined);
+    return create(init, &b, joined);
 }
 
 static void run_chain(void *first)

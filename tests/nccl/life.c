@@ -196,14 +196,22 @@ void test_aborts(void)
     ncclConfig_t config = nonblocking();
     pthread_t watchdog;
 
-    /* The third rank never comes. */
-    OK(ncclGetUniqueId(&id));
-    for (int i = 0; i < 2; i++)
-        GIVES(ncclCommInitRankConfig(&comms[i], 3, id, i, &config), ncclInProgress);
-    nap(0.3);
-    OK(ncclCommAbort(comms[0]));
-    FAILS(settled(comms[1]), ncclRemoteError, "rank 0");
-    OK(ncclCommAbort(comms[1]));
+    /* The third rank never comes. Rank 0 gives up before it has joined, or well after. */
+    for (int round = 0; round < 2; round++) {
+        OK(ncclGetUniqueId(&id));
+        GIVES(ncclCommInitRankConfig(&comms[1], 3, id, 1, &config), ncclInProgress);
+        OK(ncclGroupStart());
+        OK(ncclCommInitRankConfig(&comms[0], 3, id, 0, &config));
+        if (round == 0)
+            OK(ncclCommAbort(comms[0]));
+        GIVES(ncclGroupEnd(), ncclInProgress);
+        if (round == 1) {
+            nap(0.2);
+            OK(ncclCommAbort(comms[0]));
+        }
+        FAILS(settled(comms[1]), ncclRemoteError, "rank 0 gave up");
+        OK(ncclCommAbort(comms[1]));
+    }
 
     /* A split that the others never join. */
     open_all(ranks, &config);
@@ -217,8 +225,10 @@ void test_aborts(void)
     /* A kernel that waits, and a thread that waits for it. */
     open_all(ranks, NULL);
     OK(post_sum(ranks, ranks->comm));
+    OK(ncclGroupStart());
+    OK(ncclCommFinalize(ranks->comm));
     CHECK(pthread_create(&watchdog, NULL, abort_later, ranks->comm) == 0);
-    FAILS(ncclCommFinalize(ranks->comm), ncclInvalidUsage, "aborted");
+    FAILS(ncclGroupEnd(), ncclInvalidUsage, "aborted");
     CHECK(pthread_join(watchdog, NULL) == 0);
     CU(cuStreamSynchronize(ranks->stream));
     ranks->comm = NULL;

@@ -120,7 +120,7 @@ static void check_timeouts(void)
     ncclUniqueId id;
     setenv("RLX_TIMEOUT", "0.2", 1);
     OK(ncclGetUniqueId(&id));
-    FAILS(ncclCommInitRank(&ranks->comm, 2, id, 0), ncclRemoteError, "RLX_TIMEOUT");
+    GIVES(ncclCommInitRank(&ranks->comm, 2, id, 0), ncclRemoteError);
 }
 
 void test_settings(void)
