@@ -19,7 +19,7 @@ if(NOT RLX_SANITIZE)
                COMMAND ${here}/library.sh $<TARGET_FILE:rlx> ${PROJECT_SOURCE_DIR}/include
                        ${PROJECT_SOURCE_DIR}/src/exports.map)
   if(RLX_BUILD_PROGRAMS)
-    rlx_add_test(project.install LABELS heavy ENV ${env}
-                 COMMAND ${here}/install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+    rlx_add_test(project.packages LABELS heavy ENV ${env} CPACK=${CMAKE_CPACK_COMMAND}
+                 COMMAND ${here}/packages.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
   endif()
 endif()
