@@ -33,10 +33,10 @@ std::vector<Way> ways(bool host_only)
     return all;
 }
 
-constexpr int nranks = 3;
-auto *const host = RLX_STREAM_HOST;
+constexpr int array_ranks = 3;
+auto *const host_stream = RLX_STREAM_HOST;
 
-Shape shape_on(Side side, const char *nodes, int ranks = nranks)
+Shape shape_on(Side side, const char *nodes, int ranks = array_ranks)
 {
     Shape s(ranks, side);
     s.nodes = nodes;
@@ -53,16 +53,16 @@ rlxArray_t make(const Rank &r, size_t count, rlxDataType_t type, rlxLayout_t lay
 
 /* Every rank draws the same program, and follows the whole array in a model. In each round a
  * stretch of it is put to once, or read, or changed by updates that commute. */
-class Program {
+class RandomUse {
 public:
-    Program(World &world, Rank &rank, size_t count, rlxDataType_t type, rlxLayout_t layout)
+    RandomUse(World &world, Rank &rank, size_t count, rlxDataType_t type, rlxLayout_t layout)
         : world_(world), r_(rank), count_(count), size_(type_bytes(type)), type_(type),
           layout_(layout), random_(count * 100 + size_t{type} * 2 + layout), model_(count * size_),
-          parts_(nranks), array_(make(rank, count, type, layout))
+          parts_(array_ranks), array_(make(rank, count, type, layout))
     {
-        const size_t block = (count + nranks - 1) / nranks;
+        const size_t block = (count + array_ranks - 1) / array_ranks;
         for (size_t i = 0; i < count; i++)
-            parts_[layout == rlxLayoutBlock ? i / block : i % nranks].push_back(i);
+            parts_[layout == rlxLayoutBlock ? i / block : i % array_ranks].push_back(i);
     }
 
     void run()
@@ -128,7 +128,7 @@ private:
     /* Draws an origin and a form, and makes the call if that is this rank. */
     void somebody(const std::function<void(rlxStream_t, void *)> &call, const Bytes &wanted = {})
     {
-        const uint64_t origin = random_() % nranks, form = random_() % 4;
+        const uint64_t origin = random_() % array_ranks, form = random_() % 4;
         if (origin != static_cast<uint64_t>(r_.rank))
             return;
         char *to = world_.put(r_, std::vector<char>(wanted.size(), 0x55));
@@ -164,7 +164,7 @@ private:
 
     void check_homes()
     {
-        for (int rank = 0; rank < nranks; rank++)
+        for (int rank = 0; rank < array_ranks; rank++)
             for (size_t at = 0, offset; at < parts_[rank].size(); at++) {
                 int owner;
                 ok(rlxArrayLocate(&owner, &offset, parts_[rank][at], array_));
@@ -233,7 +233,7 @@ private:
 
     void use_parts()
     {
-        for (int rank = 0; rank < nranks; rank++) {
+        for (int rank = 0; rank < array_ranks; rank++) {
             const std::vector<size_t> &part = parts_[rank];
             const size_t cut = random_() % (part.size() + 1), n = part.size() - cut;
             const Bytes values = draw(n);
@@ -253,7 +253,7 @@ private:
     {
         const size_t least = parts_.back().size(), offset = least / 3;
         const Bytes values = draw(least - offset);
-        for (int rank = 0; rank < nranks; rank++)
+        for (int rank = 0; rank < array_ranks; rank++)
             store(rank, offset, values);
         somebody([&](rlxStream_t s, void *) {
             ok(rlxArrayPutAll(offset, world_.put(r_, values), least - offset, array_, s));
@@ -287,7 +287,7 @@ class Array : public testing::TestWithParam<Way> {
 protected:
     static void on_each_rank(const std::function<void(World &, Rank &)> &body)
     {
-        if (GetParam().processes && run_in_processes(nranks))
+        if (GetParam().processes && run_in_processes(array_ranks))
             return;
         World world(shape_on(GetParam().side, GetParam().nodes));
         world.threaded([&](Rank &r) { body(world, r); });
@@ -303,10 +303,10 @@ TEST_P(Array, RandomProgramsMatchTheModel)
     on_each_rank([&](World &world, Rank &r) {
         for (const rlxLayout_t layout : {rlxLayoutBlock, rlxLayoutCyclic}) {
             for (const rlxDataType_t type : on_host ? all_types() : few)
-                Program(world, r, 3500 + type, type, layout).run();
-            Program(world, r, 2, rlxInt32, layout).run();
+                RandomUse(world, r, 3500 + type, type, layout).run();
+            RandomUse(world, r, 2, rlxInt32, layout).run();
             if (on_host)
-                Program(world, r, 60001, rlxUint64, layout).run();
+                RandomUse(world, r, 60001, rlxUint64, layout).run();
         }
     });
 }
@@ -343,11 +343,11 @@ TEST_P(HostArray, UpdatesFromAllRanksAtOnceLoseNothing)
             for (size_t i = 0; i < indices.size(); i++)
                 encode(type, static_cast<double>(1 + (indices[i] = i % count)), &values[i * size]);
             for (size_t i = 0; i < count; i++)
-                encode(type, static_cast<double>((1 + i) * each * nranks), &wanted[i * size]);
+                encode(type, static_cast<double>((1 + i) * each * array_ranks), &wanted[i * size]);
             ok(rlxArrayUpdate(indices.data(), values.data(), indices.size(), rlxAtomicAdd, array,
-                              host));
-            ok(rlxBarrier(r.comm, host));
-            ok(rlxArrayGet(got.data(), 0, count, array, host));
+                              host_stream));
+            ok(rlxBarrier(r.comm, host_stream));
+            ok(rlxArrayGet(got.data(), 0, count, array, host_stream));
             EXPECT_EQ(got, wanted) << type_name(type);
             ok(rlxArrayDestroy(array));
         }
@@ -361,7 +361,7 @@ INSTANTIATE_TEST_SUITE_P(Arrays, HostArray, testing::ValuesIn(ways(true)), way_n
 double total(rlxArray_t array, rlxDataType_t type, rlxRedOp_t op)
 {
     uint64_t bits = 0;
-    ok(rlxArrayReduce(&bits, op, array, host));
+    ok(rlxArrayReduce(&bits, op, array, host_stream));
     return decode(type, &bits);
 }
 
@@ -384,7 +384,7 @@ TEST(ArrayTotals, RanksThatOwnNothingChangeNothing)
                 encode(type, value, &wanted);
                 fill(array, type, value);
                 for (const rlxRedOp_t op : {rlxSum, rlxMin, rlxMax}) {
-                    ok(rlxArrayReduce(&got, op, array, host));
+                    ok(rlxArrayReduce(&got, op, array, host_stream));
                     EXPECT_TRUE(same_bits(type, &got, &wanted)) << type_name(type) << " " << value;
                 }
             }
@@ -415,24 +415,25 @@ void refuse_transfers(rlxArray_t a, const Rank &r)
     float ones[8] = {1, 1, 1, 1, 1, 1, 1, 1};
     size_t indices[] = {0, 5, 10, SIZE_MAX}, offset;
     int rank;
-    refused(rlxArrayPut(3, ones, 8, a, host), "8 elements from index 3 are out of range for 10");
-    refused(rlxArrayGet(ones, SIZE_MAX, 2, a, host), "out of range");
-    refused(rlxArrayPutAt(1, 1, ones, 3, a, host), "rank 1 owns 3");
-    refused(rlxArrayGetAt(ones, 3, 0, 1, a, host), "peer 3 is out of range");
-    refused(rlxArrayPutAll(0, ones, 4, a, host), "rank 2 owns 3");
-    refused(rlxArrayPut(0, nullptr, 2, a, host), "src is NULL");
-    refused(rlxArrayGet(reinterpret_cast<char *>(ones) + 1, 0, 2, a, host), "not aligned");
+    refused(rlxArrayPut(3, ones, 8, a, host_stream),
+            "8 elements from index 3 are out of range for 10");
+    refused(rlxArrayGet(ones, SIZE_MAX, 2, a, host_stream), "out of range");
+    refused(rlxArrayPutAt(1, 1, ones, 3, a, host_stream), "rank 1 owns 3");
+    refused(rlxArrayGetAt(ones, 3, 0, 1, a, host_stream), "peer 3 is out of range");
+    refused(rlxArrayPutAll(0, ones, 4, a, host_stream), "rank 2 owns 3");
+    refused(rlxArrayPut(0, nullptr, 2, a, host_stream), "src is NULL");
+    refused(rlxArrayGet(reinterpret_cast<char *>(ones) + 1, 0, 2, a, host_stream), "not aligned");
     refused(rlxArrayPut(0, ones, 2, a, reinterpret_cast<rlxStream_t>(ones)), "in host memory");
-    refused(rlxArrayPut(0, ones, 2, nullptr, host), "array is NULL");
+    refused(rlxArrayPut(0, ones, 2, nullptr, host_stream), "array is NULL");
     refused(rlxArrayLocate(&rank, &offset, 10, a), "index 10 is out of range");
-    refused(rlxArrayUpdate(indices, ones, 3, rlxAtomicAdd, a, host), "indices[2] is 10");
-    refused(rlxArrayUpdate(indices + 3, ones, 1, rlxAtomicAdd, a, host), "indices[0]");
-    refused(rlxArrayUpdate(indices, ones, 2, rlxAtomicOr, a, host), "takes integers");
-    refused(rlxArrayUpdate(indices, ones, 2, rlxMaxAtomicOp, a, host), "unknown operation");
-    refused(rlxArrayUpdate(indices, nullptr, 2, rlxAtomicAdd, a, host), "values is NULL");
-    refused(rlxArrayGather(ones, indices, 4, a, host), "indices[2] is 10");
-    refused(rlxArrayGather(ones, nullptr, 1, a, host), "indices is NULL");
-    refused(rlxArrayReduce(ones, rlxProd, a, host), "takes rlxSum");
+    refused(rlxArrayUpdate(indices, ones, 3, rlxAtomicAdd, a, host_stream), "indices[2] is 10");
+    refused(rlxArrayUpdate(indices + 3, ones, 1, rlxAtomicAdd, a, host_stream), "indices[0]");
+    refused(rlxArrayUpdate(indices, ones, 2, rlxAtomicOr, a, host_stream), "takes integers");
+    refused(rlxArrayUpdate(indices, ones, 2, rlxMaxAtomicOp, a, host_stream), "unknown operation");
+    refused(rlxArrayUpdate(indices, nullptr, 2, rlxAtomicAdd, a, host_stream), "values is NULL");
+    refused(rlxArrayGather(ones, indices, 4, a, host_stream), "indices[2] is 10");
+    refused(rlxArrayGather(ones, nullptr, 1, a, host_stream), "indices is NULL");
+    refused(rlxArrayReduce(ones, rlxProd, a, host_stream), "takes rlxSum");
     refused(rlxArrayReduce(ones, rlxSum, a, RLX_STREAM_HOST_DEFERRED), "blocks", rlxInvalidUsage);
     EXPECT_EQ(std::count(ones, ones + 8, 1.0F), 8);
 
@@ -441,7 +442,7 @@ void refuse_transfers(rlxArray_t a, const Rank &r)
     refused(rlxArrayCreate(&other, 1, rlxInt, rlxLayoutBlock, rlxMemHost, r.comm), "inside a group",
             rlxInvalidUsage);
     refused(rlxArrayDestroy(a), "inside a group", rlxInvalidUsage);
-    refused(rlxArrayReduce(ones, rlxSum, a, host), "in a group", rlxInvalidUsage);
+    refused(rlxArrayReduce(ones, rlxSum, a, host_stream), "in a group", rlxInvalidUsage);
     refused(rlxGroupEnd(), "rlxArrayReduce", rlxInvalidUsage);
 }
 
@@ -483,7 +484,7 @@ TEST(ArrayMisuse, DeviceArraysTakeNoBatches)
         size_t word = 0;
         refused(rlxArrayUpdate(&word, &word, 1, rlxAtomicAdd, a, r.stream), "host memory only");
         refused(rlxArrayGather(&word, &word, 1, a, r.stream), "host memory only");
-        refused(rlxArrayGet(&word, 0, 1, a, host), "in device memory");
+        refused(rlxArrayGet(&word, 0, 1, a, host_stream), "in device memory");
         refused(rlxArrayGet(&word, 0, 1, a, r.stream), "the GPU cannot reach");
         ok(rlxArrayDestroy(a));
     });
@@ -504,7 +505,7 @@ TEST(ArrayMisuse, TheOwnerChecksWhatArrives)
             size_t owned;
             ok(rlxArrayLocal(&local, &owned, a));
             static_cast<uint64_t *>(local)[owned] = 0; /* the heap pads to 256 bytes */
-            ok(rlxBarrier(r.comm, host));
+            ok(rlxBarrier(r.comm, host_stream));
             if (r.rank == 0)
                 ok(rlxMessageRecv(nullptr, 0, 1, 0, nullptr, own, r.comm));
             ok(r.rank ? rlxMessageSend(nullptr, 0, 0, 0, own, r.comm)
@@ -527,11 +528,11 @@ TEST(ArrayMisuse, AHandleOutlivesItsCommunicator)
     world.threaded([&](Rank &r) { arrays[r.rank] = make(r, 10, rlxInt, rlxLayoutCyclic); });
     int values[10];
     ok(rlxCommAbort(world.ranks[0].comm));
-    refused(rlxArrayGet(values, 0, 10, arrays[0], host), "aborted", rlxAborted);
+    refused(rlxArrayGet(values, 0, 10, arrays[0], host_stream), "aborted", rlxAborted);
     ok(rlxArrayDestroy(arrays[0]));
-    refused(rlxArrayGet(values, 0, 10, arrays[1], host), "rank 0", rlxRemoteError);
+    refused(rlxArrayGet(values, 0, 10, arrays[1], host_stream), "rank 0", rlxRemoteError);
     ok(rlxCommDestroy(std::exchange(world.ranks[1].comm, nullptr)));
-    refused(rlxArrayGet(values, 0, 10, arrays[1], host), "been destroyed", rlxInvalidUsage);
+    refused(rlxArrayGet(values, 0, 10, arrays[1], host_stream), "been destroyed", rlxInvalidUsage);
     ok(rlxArrayDestroy(arrays[1]));
 }
 

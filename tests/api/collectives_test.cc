@@ -62,16 +62,24 @@ protected:
         return bytes;
     }
 
-    void add_edges(std::vector<Case> &cases, int nranks)
+    /* With `in_turn`, each edge is met from one side only, which changes with the rank count. */
+    void add_edges(std::vector<Case> &cases, int nranks, bool in_turn = false)
     {
+        int turn = nranks;
         for (const size_t edge : edges(nranks)) {
+            const int side = turn++ % 3 - 1;
             for (const int beyond : {-1, 0, 1}) {
+                if (in_turn && beyond != side)
+                    continue;
                 Case c = draw(nranks);
                 c.count = edge / type_bytes(c.type) + beyond;
                 cases.push_back(c);
             }
         }
     }
+
+    /* The simulated GPU's time grows with the square of the ranks. */
+    static bool is_slow(int nranks) { return GetParam().side == Side::device && nranks > 4; }
 
     void add_roots(std::vector<Case> &cases, int nranks)
     {
@@ -95,7 +103,7 @@ TEST_P(Collective, EveryRankCountRootAndBoundary)
     for (int nranks = 1; nranks <= 9; nranks++) {
         std::vector<Case> cases;
         add_roots(cases, nranks);
-        add_edges(cases, nranks);
+        add_edges(cases, nranks, is_slow(nranks));
         Shape s = shape(nranks);
         s.config.zeroCopy = 0;
         World world(s);
@@ -154,7 +162,8 @@ INSTANTIATE_TEST_SUITE_P(All, Collective, testing::ValuesIn(variants()), variant
 class AllReduce : public Collective {};
 
 /* The first five edges go round, so that each type and operator meets all of them. The simulated
- * GPU is slow, so there the two forms take turns by rank count. */
+ * GPU is slow, so there the two forms take turns by rank count, and with many ranks the counts do.
+ */
 TEST_P(AllReduce, EveryTypeAndOperator)
 {
     size_t turn = 0;
@@ -167,9 +176,10 @@ TEST_P(AllReduce, EveryTypeAndOperator)
                     const size_t edge = bytes[turn++ % 5] / type_bytes(type);
                     if (GetParam().side == Side::device && in_place == (nranks % 2 == 0))
                         continue;
-                    for (const size_t count :
-                         {size_t{0}, size_t{1}, nranks - size_t{1}, edge - 1, edge + 1})
-                        cases.push_back({Kind::allreduce, count, type, op, 0, in_place});
+                    const size_t counts[] = {0, 1, nranks - size_t{1}, edge - 1, edge + 1};
+                    for (size_t i = 0; i < std::size(counts); i++)
+                        if (!is_slow(nranks) || (i + nranks + op) % 2)
+                            cases.push_back({Kind::allreduce, counts[i], type, op, 0, in_place});
                 }
             }
         }

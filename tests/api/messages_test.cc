@@ -13,12 +13,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int nranks = 4;
+constexpr int message_ranks = 4;
 
 struct Tally {
     rlxComm_t comm = nullptr;
     /* Atomic, as ThreadSanitizer cannot follow an order that runs through another process. */
-    std::atomic<uint64_t> next_request[nranks] = {}, next_reply[nranks] = {};
+    std::atomic<uint64_t> next_request[message_ranks] = {}, next_reply[message_ranks] = {};
     std::atomic<int> notes{0};
     std::atomic<bool> holding{false};
 };
@@ -68,9 +68,9 @@ class Messages : public testing::TestWithParam<std::string> {
 protected:
     static void on_all_ranks(const std::function<void(Rank &, rlxMailbox_t, Tally &)> &body)
     {
-        if (GetParam() == "processes" && run_in_processes(nranks))
+        if (GetParam() == "processes" && run_in_processes(message_ranks))
             return;
-        Shape shape(nranks, Side::host);
+        Shape shape(message_ranks, Side::host);
         shape.nodes = GetParam() == "processes" ? "0" : GetParam();
         World world(shape);
         world.threaded([&](Rank &r) {
@@ -107,7 +107,7 @@ TEST_P(Messages, ALoneActiveMessageArrivesThoughNobodyCalls)
 {
     on_all_ranks([](Rank &r, rlxMailbox_t box, Tally &tally) {
         std::this_thread::sleep_for(20ms);
-        ok(rlxActiveSend(misbehave, nullptr, 0, (r.rank + 1) % nranks, box, r.comm));
+        ok(rlxActiveSend(misbehave, nullptr, 0, (r.rank + 1) % message_ranks, box, r.comm));
         for (int i = 0; i < 20000 && !tally.notes; i++)
             std::this_thread::sleep_for(1ms);
         EXPECT_EQ(tally.notes, 1);
@@ -145,18 +145,18 @@ TEST_P(Messages, TagsPickMessagesAndLengthsAreLearntOnArrival)
         const auto message = [&](int sender, int tag) {
             return Bytes(sizes[tag], 16 * sender + tag);
         };
-        for (int peer = 0; peer < nranks; peer++)
+        for (int peer = 0; peer < message_ranks; peer++)
             for (int tag = 0; tag < 5; tag++)
                 ok(rlxMessageSend(message(r.rank, tag).data(), sizes[tag], peer, tag, box, r.comm));
 
         Bytes got(1000001);
         rlxMessageInfo_t info = blank();
-        int next_tag[nranks] = {};
-        for (int peer = 0; peer < nranks; peer++) {
+        int next_tag[message_ranks] = {};
+        for (int peer = 0; peer < message_ranks; peer++) {
             ok(rlxMessageRecv(got.data(), got.size(), peer, 4, &info, box, r.comm));
             EXPECT_TRUE(Bytes(got.data(), &got[info.bytes]) == message(peer, 4));
         }
-        for (int i = 0; i < 4 * nranks; i++) {
+        for (int i = 0; i < 4 * message_ranks; i++) {
             ok(rlxMessageRecv(got.data(), got.size(), RLX_ANY_RANK, RLX_ANY_TAG, &info, box,
                               r.comm));
             EXPECT_EQ(info.tag, next_tag[info.sender]++);
@@ -201,7 +201,7 @@ TEST_P(Messages, MailboxesAreSeparateAndMisuseIsRefused)
         ok(rlxMailboxCreate(&other, nullptr, 0, nullptr, r.comm));
         ok(rlxMessageSend(data.data(), 6, 3, 0, box, r.comm));
         ok(rlxMessageSend(data.data(), 7, 3, 0, other, r.comm));
-        for (int i = 0; r.rank == 3 && i < nranks; i++) {
+        for (int i = 0; r.rank == 3 && i < message_ranks; i++) {
             Bytes got(7);
             ok(rlxMessageRecv(got.data(), 7, RLX_ANY_RANK, 0, &info, other, r.comm));
             EXPECT_EQ(info.bytes, 7U);

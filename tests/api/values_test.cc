@@ -260,14 +260,14 @@ TEST(CpuAndGpu, GiveEqualBitsForEveryAlgorithm)
         for (const int n : {3, 9}) {
             Shape on_host(n, Side::host), on_device(n, Side::device);
             on_host.config.algo = on_device.config.algo = algorithm.c_str();
-            World host(on_host), device(on_device);
+            World cpu(on_host), gpu(on_device);
             for (const rlxDataType_t type : all_types()) {
                 for (const rlxRedOp_t op : operators_for(type)) {
                     Case c = {Kind::allreduce, (op % 2 ? 300 : 2200 * n) / type_bytes(type), type,
                               op};
                     c.values = Values::rough;
                     std::vector<Bytes> outputs;
-                    for (World *world : {&host, &device}) {
+                    for (World *world : {&cpu, &gpu}) {
                         world->forget();
                         const Call call(*world, c);
                         world->grouped([&](Rank &r) { call.post(r); });

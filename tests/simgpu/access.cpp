@@ -3,6 +3,7 @@
 #include "memory.h"
 #include "settings.h"
 
+#include <algorithm>
 #include <simgpu.h>
 
 namespace simgpu {
@@ -38,24 +39,30 @@ bool is_mapped(const Region &region, const Device &device)
             (device.enabled_peers.load(std::memory_order_relaxed) >> region.owner->ordinal & 1));
 }
 
-char *cross_link(char *target, size_t bytes, Access access)
+/* Addresses within one granule that have passed the checks in this turn of a block. */
+struct Window {
+    uint64_t begin, bytes, turn;
+    uint64_t to_bytes, to_stores; /* what to add to an address */
+    bool remote;
+};
+Window windows[256];
+
+Window &window_for(uint64_t at) { return windows[at / granule % std::size(windows)]; }
+
+[[gnu::always_inline]] inline void *pass(const Window &w, uint64_t at, size_t bytes, Access access)
 {
-    if (access == Access::load || access == Access::poll) {
-        count(peer_bytes_read, bytes);
-        return target;
-    }
+    const bool reads = access == Access::load || access == Access::poll;
     if (access == Access::store)
-        count(peer_bytes_written, bytes);
-    return settings().peers == Peers::broken ? lost_bytes(target) : target;
+        Block::running().note_store();
+    else if (access == Access::poll)
+        Block::running().note_poll(at);
+    if (w.remote && access != Access::reference)
+        count(reads ? peer_bytes_read : peer_bytes_written, bytes);
+    return reinterpret_cast<void *>(at + (reads ? w.to_bytes : w.to_stores));
 }
 
-} // namespace
-
-void tally(simgpuCounter counter, size_t amount) { count(totals[counter], amount); }
-
-void *reach(uint64_t at, size_t bytes, size_t alignment, Access access)
+[[gnu::noinline]] void *check_and_pass(uint64_t at, size_t bytes, size_t alignment, Access access)
 {
-    Block &block = Block::running();
     const Region *region = find_for_kernel(at);
     if (!region)
         refuse(at, bytes, access,
@@ -65,18 +72,34 @@ void *reach(uint64_t at, size_t bytes, size_t alignment, Access access)
     if (at & (alignment - 1))
         refuse(at, bytes, access, "misaligned", region);
 
-    if (access == Access::store)
-        block.note_store();
-    else if (access == Access::poll)
-        block.note_poll(at);
-    if (!region->on_device())
-        return reinterpret_cast<void *>(at);
+    const uint64_t begin = std::max(region->begin, at / granule * granule),
+                   end = std::min(region->begin + region->bytes, round_up(at + 1));
+    Window &w = window_for(at) = {begin, end - begin, Block::turns, 0, 0, false};
+    if (region->on_device()) {
+        const Device &device = *Block::running().launch->device;
+        if (!is_mapped(*region, device))
+            refuse(at, bytes, access, "another device's memory, without peer access", region);
+        char *target = device_bytes(*region, at, bytes);
+        w.remote = region->backing.physical != device.physical;
+        w.to_bytes = w.to_stores = address(target) - at;
+        if (w.remote && settings().peers == Peers::broken)
+            w.to_stores = address(lost_bytes(target)) - at;
+    }
+    return pass(w, at, bytes, access);
+}
 
-    const Device &device = *block.launch->device;
-    if (!is_mapped(*region, device))
-        refuse(at, bytes, access, "another device's memory, without peer access", region);
-    char *target = device_bytes(*region, at, bytes);
-    return region->backing.physical == device.physical ? target : cross_link(target, bytes, access);
+} // namespace
+
+void tally(simgpuCounter counter, size_t amount) { count(totals[counter], amount); }
+
+void *reach(uint64_t at, size_t bytes, size_t alignment, Access access)
+{
+    const Window &w = window_for(at);
+    const uint64_t offset = at - w.begin;
+    if (w.turn == Block::turns && offset < w.bytes && bytes <= w.bytes - offset &&
+        !(at & (alignment - 1)))
+        return pass(w, at, bytes, access);
+    return check_and_pass(at, bytes, alignment, access);
 }
 
 } // namespace simgpu

@@ -143,6 +143,7 @@ void Block::end_pass()
 bool Block::turn()
 {
     current = this;
+    turns++;
     paused = relaxed = progressed = false;
     for (unsigned passes = 0; passes < max_passes_per_turn; passes++) {
         home.switch_to(thread->fiber);

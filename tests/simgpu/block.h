@@ -36,6 +36,7 @@ public:
 
     /* Runs for a short while. False if the block only waited. */
     bool turn();
+    static inline uint64_t turns; /* how many have begun, of all blocks */
     bool finished() const { return returned == launch->threads; }
 
     std::string name() const;

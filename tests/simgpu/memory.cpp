@@ -15,22 +15,10 @@
 namespace simgpu {
 namespace {
 
-/* Three windows in a row: device addresses, their bytes, and the copy for lost writes. */
-constexpr uint64_t window_bytes = 128ULL << 30;
-
-/* The unit of look-up and of poisoning. A granule is poisoned when first touched, so that memory
- * that is never used costs nothing. Its state follows the allocation in the memfd, where every
- * process sees it; those bytes also keep allocations apart. */
-constexpr uint64_t granule = 64 << 10;
-enum GranuleState : uint8_t { fresh, poisoning, ready };
-
-uint64_t round_up(uint64_t bytes) { return (bytes + granule - 1) / granule * granule; }
 uint64_t span(uint64_t bytes) { return round_up(bytes) + round_up(round_up(bytes) / granule); }
 char *pointer(uint64_t at) { return reinterpret_cast<char *>(at); }
 
 struct Space {
-    uint64_t base = 0;
-    std::atomic<Region *> *by_granule = nullptr;
     std::map<uint64_t, Region> regions;
     uint64_t last_id = 0;
 
@@ -57,9 +45,9 @@ void *map_nothing(void *at, size_t bytes, int protection, int flags)
 
 void point_granules(const Region &region, Region *to)
 {
-    const uint64_t first = (region.begin - space->base) / granule;
+    const uint64_t first = (region.begin - device_base) / granule;
     for (uint64_t g = 0; g < span(region.bytes) / granule; g++)
-        space->by_granule[first + g].store(to, std::memory_order_release);
+        by_granule[first + g].store(to, std::memory_order_release);
 }
 
 Region *add(Kind kind, Device &owner, uint64_t begin, size_t bytes, const Backing &backing = {})
@@ -77,12 +65,12 @@ Region *add(Kind kind, Device &owner, uint64_t begin, size_t bytes, const Backin
 /* First fit, so that a freed address comes back at once, as it does on a real GPU. */
 uint64_t find_gap(uint64_t bytes)
 {
-    uint64_t at = space->base + granule;
+    uint64_t at = device_base + granule;
     for (auto next = space->regions.lower_bound(at);
          next != space->regions.end() && next->second.on_device() && next->first - at < bytes;
          ++next)
         at = next->first + span(next->second.bytes);
-    return bytes <= space->base + window_bytes - at ? at : 0;
+    return bytes <= device_base + window_bytes - at ? at : 0;
 }
 
 Region *map_device(Kind kind, Device &owner, const Backing &backing, int fd)
@@ -104,32 +92,11 @@ uint64_t inode_of(int fd)
     return status.st_ino;
 }
 
-uint8_t *granule_states(const Region &region)
-{
-    return reinterpret_cast<uint8_t *>(region.begin + window_bytes + round_up(region.bytes));
-}
-
 bool leave_fresh(uint8_t *state, GranuleState next)
 {
     uint8_t expected = fresh;
     return __atomic_compare_exchange_n(state, &expected, next, false, __ATOMIC_ACQ_REL,
                                        __ATOMIC_ACQUIRE);
-}
-
-[[gnu::noinline]] void poison_granule(const Region &region, uint64_t g)
-{
-    const Hidden hidden;
-    uint8_t *state = granule_states(region) + g;
-    if (leave_fresh(state, poisoning)) {
-        memset(pointer(region.begin + window_bytes + g * granule), poison,
-               std::min(granule, region.bytes - g * granule));
-        __atomic_store_n(state, ready, __ATOMIC_RELEASE);
-    }
-    /* The limit is for a process that is killed halfway. */
-    for (int tries = 0; __atomic_load_n(state, __ATOMIC_ACQUIRE) != ready && tries < 20'000;
-         tries++)
-        usleep(50);
-    __atomic_store_n(state, ready, __ATOMIC_RELEASE);
 }
 
 const Region &live_region(uint64_t at, size_t bytes)
@@ -175,17 +142,15 @@ void zero_device(uint64_t at, size_t bytes)
 void reserve_address_space()
 {
     space = new Space;
-    space->base = round_up(
+    device_base = round_up(
         reinterpret_cast<uint64_t>(map_nothing(nullptr, 3 * window_bytes + granule, PROT_NONE, 0)));
-    space->by_granule = static_cast<std::atomic<Region *> *>(
+    by_granule = static_cast<std::atomic<Region *> *>(
         map_nothing(nullptr, window_bytes / granule * sizeof(void *), PROT_READ | PROT_WRITE, 0));
     space->fd = memfd_create("simgpu", MFD_CLOEXEC);
     if (space->fd < 0)
         die("memfd_create: %s", strerror(errno));
     space->inode = inode_of(space->fd);
 }
-
-bool is_device_address(uint64_t at) { return at - space->base < window_bytes; }
 
 Region *allocate_device(Device &owner, size_t bytes)
 {
@@ -275,10 +240,8 @@ std::vector<Region *> regions_of(const Device &owner)
     return found;
 }
 
-const Region *find_for_kernel(uint64_t at)
+const Region *find_host_for_kernel(uint64_t at)
 {
-    if (is_device_address(at))
-        return space->by_granule[(at - space->base) / granule].load(std::memory_order_acquire);
     if (space->copy_is_stale.load(std::memory_order_acquire))
         renew_host_copy();
     const std::vector<Region> &host = space->host_copy;
@@ -287,14 +250,24 @@ const Region *find_for_kernel(uint64_t at)
     return after != host.begin() && after[-1].holds(at, 1) ? &after[-1] : nullptr;
 }
 
-char *device_bytes(const Region &region, uint64_t at, size_t bytes)
+void poison_granule(const Region &region, uint64_t g)
 {
-    const uint8_t *states = granule_states(region);
-    const uint64_t offset = at - region.begin;
-    for (uint64_t g = offset / granule; g * granule < offset + bytes; g++)
-        if (__atomic_load_n(&states[g], __ATOMIC_ACQUIRE) != ready)
-            poison_granule(region, g);
-    return pointer(at + window_bytes);
+    const Hidden hidden;
+    uint8_t *state = granule_states(region) + g;
+    if (leave_fresh(state, poisoning)) {
+        char *first = pointer(region.begin + window_bytes + g * granule);
+        const size_t bytes = std::min(granule, region.bytes - g * granule);
+#ifdef MADV_POPULATE_WRITE
+        madvise(first, bytes, MADV_POPULATE_WRITE); /* cheaper than a fault for each page */
+#endif
+        memset(first, poison, bytes);
+        __atomic_store_n(state, ready, __ATOMIC_RELEASE);
+    }
+    /* The limit is for a process that is killed halfway. */
+    for (int tries = 0; __atomic_load_n(state, __ATOMIC_ACQUIRE) != ready && tries < 20'000;
+         tries++)
+        usleep(50);
+    __atomic_store_n(state, ready, __ATOMIC_RELEASE);
 }
 
 char *lost_bytes(char *bytes) { return bytes + window_bytes; }

@@ -38,7 +38,27 @@ struct Region {
     }
 };
 
+/* Three windows in a row: device addresses, their bytes, and the copy for lost writes. */
+constexpr uint64_t window_bytes = 128ULL << 30;
+
+/* The unit of look-up and of poisoning. A granule is poisoned when first touched, so that memory
+ * that is never used costs nothing. Its state follows the allocation in the memfd, where every
+ * process sees it; those bytes also keep allocations apart. */
+constexpr uint64_t granule = 64 << 10;
+enum GranuleState : uint8_t { fresh, poisoning, ready };
+
+/* Sets these two. */
 void reserve_address_space();
+inline uint64_t device_base;
+inline std::atomic<Region *> *by_granule;
+
+inline bool is_device_address(uint64_t at) { return at - device_base < window_bytes; }
+inline uint64_t round_up(uint64_t bytes) { return (bytes + granule - 1) / granule * granule; }
+
+inline uint8_t *granule_states(const Region &region)
+{
+    return reinterpret_cast<uint8_t *>(region.begin + window_bytes + round_up(region.bytes));
+}
 
 /* These return null on failure. */
 Region *allocate_device(Device &owner, size_t bytes);
@@ -49,7 +69,8 @@ Region *register_host(Device &owner, uint64_t begin, size_t bytes);
 void release(Region &region);
 Region *find_region(uint64_t at);
 std::vector<Region *> regions_of(const Device &owner);
-bool is_device_address(uint64_t at);
+
+inline uint64_t address(const void *pointer) { return reinterpret_cast<uint64_t>(pointer); }
 
 /* For copies and memsets, on any memory. They end the process if device memory has been freed. */
 void copy_bytes(uint64_t to, uint64_t from, size_t bytes);
@@ -58,9 +79,27 @@ void fill_bytes(uint64_t to, uint32_t value, size_t width, size_t count);
 /* An address, where it lies and what it holds, for the watchdog. */
 std::string describe_word(uint64_t at);
 
-/* For reach(), on the engine's thread and without the driver's lock. */
-const Region *find_for_kernel(uint64_t at);
-char *device_bytes(const Region &region, uint64_t at, size_t bytes);
+/* The rest is for reach(), on the engine's thread and without the driver's lock. */
+const Region *find_host_for_kernel(uint64_t at);
+[[gnu::cold]] void poison_granule(const Region &region, uint64_t g);
+
+inline const Region *find_for_kernel(uint64_t at)
+{
+    return is_device_address(at)
+               ? by_granule[(at - device_base) / granule].load(std::memory_order_acquire)
+               : find_host_for_kernel(at);
+}
+
+inline char *device_bytes(const Region &region, uint64_t at, size_t bytes)
+{
+    const uint8_t *states = granule_states(region);
+    const uint64_t offset = at - region.begin;
+    for (uint64_t g = offset / granule; g * granule < offset + bytes; g++)
+        if (__atomic_load_n(&states[g], __ATOMIC_ACQUIRE) != ready)
+            poison_granule(region, g);
+    return reinterpret_cast<char *>(at + window_bytes);
+}
+
 /* A private copy of what device_bytes() returned, where the writes of a broken link go. */
 char *lost_bytes(char *bytes);
 

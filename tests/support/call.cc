@@ -32,11 +32,13 @@ bool receives_blocks(Kind kind)
     return kind == Kind::allgather || kind == Kind::alltoall || kind == Kind::gather;
 }
 
-/* Small whole numbers. An 8-bit float has so few that only one or two ranks add to each element. */
-double exact_value(const Case &c, int member, int n, size_t i, uint64_t random)
+constexpr unsigned exact_choices = 14;
+
+/* Small whole numbers. An 8-bit float has so few that only one or two ranks add to each element:
+ * `turn` is the rank plus the element's index, modulo `n`. */
+double exact_value(const Case &c, int n, size_t turn, unsigned choice)
 {
-    const int turn = static_cast<int>((member + i) % n);
-    const double sign = random & 1 ? -1 : 1, digit = static_cast<double>(1 + random / 2 % 7);
+    const double sign = choice & 1 ? -1 : 1, digit = 1 + (choice >> 1);
     const bool tiny = type_bytes(c.type) == 1;
     if (c.op == rlxProd)
         return sign * (turn < 3 ? 2 : 1);
@@ -158,17 +160,24 @@ void Call::fill(int member, Bytes &input) const
 {
     const bool any_bits = !reduces(case_.kind) || !is_float(case_.type);
     const uint64_t seed = hash(case_.seed, member);
-    const size_t stride = any_bits ? 8 : size_;
-    for (size_t at = 0; at < input.size(); at += stride) {
-        const uint64_t random = hash(seed, at);
-        if (any_bits)
-            memcpy(&input[at], &random, std::min(stride, input.size() - at));
-        else
-            encode(case_.type,
-                   case_.values == Values::rough
-                       ? rough_value(case_.type, random)
-                       : exact_value(case_, member, n_, at / size_, random),
-                   &input[at]);
+    if (any_bits) {
+        for (size_t at = 0; at < input.size(); at += 8) {
+            const uint64_t random = hash(seed, at);
+            memcpy(&input[at], &random, std::min<size_t>(8, input.size() - at));
+        }
+    } else if (case_.values == Values::rough) {
+        for (size_t at = 0; at < input.size(); at += size_)
+            encode(case_.type, rough_value(case_.type, hash(seed, at)), &input[at]);
+    } else if (!input.empty()) {
+        /* There are few exact values, so each is encoded once. */
+        std::vector<uint64_t> codes(n_ * exact_choices);
+        for (size_t i = 0; i < codes.size(); i++)
+            encode(case_.type, exact_value(case_, n_, i / exact_choices, i % exact_choices),
+                   &codes[i]);
+        int turn = member;
+        for (size_t at = 0; at < input.size(); at += size_, turn = turn + 1 < n_ ? turn + 1 : 0)
+            store_bits(size_, codes[turn * exact_choices + hash(seed, at) % exact_choices],
+                       &input[at]);
     }
 }
 
@@ -302,14 +311,16 @@ bool Call::close_enough(const uint8_t *got, const uint8_t *want) const
     return std::abs(decode(case_.type, got) - wanted) <= n_ * ulp * std::abs(wanted);
 }
 
-void Call::verify(int member) const
+/* `expected` holds the last block that was worked out: an all-reduce's serves every rank. */
+void Call::verify(int member, Bytes &expected) const
 {
     const Part &p = parts_[member];
     const Bytes got = world_.read(*team_[member].rank, p.memory, p.image.size());
     Bytes want = p.image;
 
     for (size_t block = 0; block < p.recv.counts.size(); block++) {
-        const Bytes expected = expected_block(member, block);
+        if (case_.kind != Kind::allreduce || expected.empty())
+            expected = expected_block(member, block);
         const size_t at = p.recv_at + p.recv.displs[block] * size_;
         const bool identical = std::equal(expected.begin(), expected.end(), &got[at]);
         for (size_t i = 0; !identical && i < expected.size(); i += size_)
@@ -326,11 +337,11 @@ void Call::verify(int member) const
 
 void Call::verify() const
 {
-    Bytes first;
+    Bytes first, expected;
     for (int member = 0; member < n_; member++) {
         if (!team_[member].rank)
             continue;
-        verify(member);
+        verify(member, expected);
         if (case_.kind != Kind::allreduce || !is_float(case_.type))
             continue;
         const Bytes mine = output(member);

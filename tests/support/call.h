@@ -104,7 +104,7 @@ private:
     void fill(int member, Bytes &input) const;
     Bytes expected_block(int member, size_t block) const;
     bool close_enough(const uint8_t *got, const uint8_t *want) const;
-    void verify(int member) const;
+    void verify(int member, Bytes &expected) const;
     rlxResult_t post_as(int member, rlxRedOp_t op, rlxStream_t stream) const;
     std::string describe() const;
 };

@@ -54,9 +54,6 @@ uint64_t load_bits(size_t bytes, const void *element)
     }
 }
 
-/* Little-endian, like every machine that rlx builds for. */
-void store_bits(size_t bytes, uint64_t bits, void *element) { std::memcpy(element, &bits, bytes); }
-
 int64_t sign_extend(size_t bytes, uint64_t bits)
 {
     const size_t spare = 64 - 8 * bytes;
@@ -209,6 +206,21 @@ void reduce_integers(const Format &format, rlxRedOp_t op,
 
 } // namespace
 
+/* Little-endian, like every machine that rlx builds for. A constant size needs no call. */
+void store_bits(size_t bytes, uint64_t bits, void *element)
+{
+    switch (bytes) {
+    case 1:
+        return store<uint8_t>(bits, element);
+    case 2:
+        return store<uint16_t>(bits, element);
+    case 4:
+        return store<uint32_t>(bits, element);
+    default:
+        return store(bits, element);
+    }
+}
+
 const std::vector<rlxDataType_t> &all_types()
 {
     static const std::vector<rlxDataType_t> types = {
@@ -216,6 +228,9 @@ const std::vector<rlxDataType_t> &all_types()
         rlxFloat16, rlxFloat32, rlxFloat64, rlxBfloat16, rlxFloat8e4m3, rlxFloat8e5m2};
     return types;
 }
+
+/* Before there are threads: ThreadSanitizer does not see this file, nor so the guard of `types`. */
+[[maybe_unused]] static const size_t type_count = all_types().size();
 
 size_t type_bytes(rlxDataType_t type) { return formats[type].bytes; }
 const char *type_name(rlxDataType_t type) { return formats[type].name; }

@@ -24,6 +24,9 @@ double decode(rlxDataType_t type, const void *element);
  * for them an infinity or a NaN is 0. */
 void encode(rlxDataType_t type, double value, void *element);
 
+/* Writes the low `bytes` of `bits`: 1, 2, 4 or 8. */
+void store_bits(size_t bytes, uint64_t bits, void *element);
+
 /* Compares one element. Any NaN equals any NaN; -0 differs from +0. */
 bool same_bits(rlxDataType_t type, const void *a, const void *b);
 

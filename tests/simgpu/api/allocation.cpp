@@ -13,8 +13,6 @@ using namespace simgpu;
 
 namespace {
 
-uint64_t address(const void *pointer) { return reinterpret_cast<uint64_t>(pointer); }
-
 uint64_t allocate(Kind kind, size_t bytes, const char *caller)
 {
     Device &device = stall_device(caller);

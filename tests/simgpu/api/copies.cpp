@@ -11,8 +11,6 @@ using namespace simgpu;
 
 namespace {
 
-uint64_t address(const void *pointer) { return reinterpret_cast<uint64_t>(pointer); }
-
 /* Memory that CUDA knows. */
 uint64_t known(uint64_t at, size_t bytes)
 {

@@ -6,8 +6,13 @@
 #include <stdint.h>
 
 #define RLX_DEVICE inline
-#define RLX_UNROLL
 #define RLX_NO_UNROLL
+/* With a sanitizer's checks in each copy, unrolling takes longer to compile than it saves. */
+#if defined(__clang__) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define RLX_UNROLL
+#else
+#define RLX_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #define RLX_KERNEL(name, Args, max_threads)                                                        \
     static_assert(sizeof(Args) <= simgpu::max_argument_bytes, "too many bytes of arguments");      \
