@@ -8,10 +8,12 @@ option(RLX_BUILD_PROGRAMS "Build the benchmarks, tools and examples" ${PROJECT_I
 option(RLX_BUILD_TESTS "Build the simulated GPU and, with GoogleTest, the tests"
        ${PROJECT_IS_TOP_LEVEL})
 option(RLX_TEST_HARDWARE "Link the tests to the real CUDA driver, not the simulated one" OFF)
+option(RLX_UNITY_TESTS "Compile the C++ files of each test program as one: faster, from scratch" OFF)
 option(RLX_WERROR "Treat warnings as errors" OFF)
 set(RLX_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 set(RLX_GTEST_SOURCE "" CACHE PATH "GoogleTest's sources, where it is not installed")
 set(RLX_CUDA_ARCHS "80;90;100" CACHE STRING "GPUs that get machine code; others compile the PTX")
+set(RLX_KERNELS_FROM "" CACHE PATH "Another build of these sources, whose compiled kernels to embed")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -46,8 +46,8 @@ Shape shape_on(Side side, const char *nodes, int ranks = array_ranks)
 rlxArray_t make(const Rank &r, size_t count, rlxDataType_t type, rlxLayout_t layout)
 {
     rlxArray_t array;
-    ok(rlxArrayCreate(&array, count, type, layout, r.stream == host ? rlxMemHost : rlxMemDevice,
-                      r.comm));
+    ok(rlxArrayCreate(&array, count, type, layout,
+                      r.stream == host_stream ? rlxMemHost : rlxMemDevice, r.comm));
     return array;
 }
 
@@ -134,7 +134,7 @@ private:
         char *to = world_.put(r_, std::vector<char>(wanted.size(), 0x55));
         if (form >= 2)
             ok(rlxGroupStart());
-        call(form == 1 && r_.stream == host ? RLX_STREAM_HOST_DEFERRED : r_.stream, to);
+        call(form == 1 && r_.stream == host_stream ? RLX_STREAM_HOST_DEFERRED : r_.stream, to);
         if (form >= 2)
             ok(form == 2 ? rlxGroupEnd() : rlxGroupEndAsync(&works_.emplace_back()));
         if (form % 2)
@@ -174,7 +174,7 @@ private:
 
     void use_stretch(size_t at, size_t n)
     {
-        const uint64_t use = random_() % (r_.stream == host ? 4 : 2);
+        const uint64_t use = random_() % (r_.stream == host_stream ? 4 : 2);
         if (use == 0) {
             const Bytes values = draw(n);
             memcpy(element(at), values.data(), values.size());

@@ -1,4 +1,4 @@
 rlx_add_gtest(fold_test
-  SOURCES harness.cc shapes_test.cc values_test.cc ../support/reference.cc
-  LIBRARIES rlx_core)
+  SOURCES harness.cc shapes_test.cc values_test.cc
+  LIBRARIES rlx_core rlx_test_reference)
 rlx_add_test(fold COMMAND fold_test LABELS unit)

@@ -10,7 +10,11 @@ endif()
 set(python ${Python3_EXECUTABLE} -B)
 set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} ${RLX_NVCC_FLAGS})
 find_program(RLX_PTXAS ptxas HINTS ${CUDAToolkit_BIN_DIR} REQUIRED)
-list(TRANSFORM RLX_KERNEL_ARCHS PREPEND --arch= OUTPUT_VARIABLE archs)
+# With RLX_WERROR the build has already refused a stack or a spill in the embedded machine code.
+set(archs "")
+if(NOT RLX_WERROR)
+  list(TRANSFORM RLX_KERNEL_ARCHS PREPEND --arch= OUTPUT_VARIABLE archs)
+endif()
 
 rlx_add_test(kernel.ptx LABELS ptx
              COMMAND ${python} ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.py --ptxas ${RLX_PTXAS} ${archs}

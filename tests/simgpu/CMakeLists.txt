@@ -24,6 +24,7 @@ target_link_libraries(simgpu PRIVATE Threads::Threads)
 # -iquote, because memory.h is also a system header.
 target_compile_options(simgpu PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DIR}
                        -O2 -fno-semantic-interposition)
+rlx_test_code(simgpu)
 
 # Its thread outlives any dlclose.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
@@ -38,6 +39,9 @@ if(RLX_SANITIZE MATCHES thread)
   target_compile_definitions(simgpu PRIVATE SIMGPU_TSAN)
 elseif(RLX_SANITIZE MATCHES address)
   target_compile_definitions(simgpu PRIVATE SIMGPU_ASAN)
+  # These run at each access and barrier of a kernel, and touch only the simulator's own state.
+  set_source_files_properties(access.cpp block.cpp fiber.cpp PROPERTIES
+                              COMPILE_OPTIONS -fno-sanitize=address)
 endif()
 
 simgpu_add_kernel(simgpu ${PROJECT_SOURCE_DIR}/src/device/kernel/collective.cu)

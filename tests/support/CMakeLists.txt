@@ -1,7 +1,19 @@
-add_library(rlx_test_support STATIC reference.cc world.cc call.cc)
+add_library(rlx_test_reference STATIC reference.cc)
+target_include_directories(rlx_test_reference PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(rlx_test_reference PRIVATE -O2)
+
+add_library(rlx_test_support STATIC world.cc call.cc)
 target_include_directories(rlx_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(rlx_test_support PRIVATE -O2)
-target_link_libraries(rlx_test_support PUBLIC rlx GTest::gtest)
+target_link_libraries(rlx_test_support PUBLIC rlx rlx_test_reference GTest::gtest)
+rlx_test_code(rlx_test_support)
+
+# They make inputs and expected outputs in buffers of their own. What the library sees of those
+# goes through world.cc, which is instrumented.
+if(RLX_SANITIZE)
+  set_source_files_properties(reference.cc call.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+endif()
+
 if(RLX_HAVE_CUDA AND RLX_TEST_HARDWARE)
   target_compile_definitions(rlx_test_support PUBLIC RLXTEST_CUDA)
   target_link_libraries(rlx_test_support PUBLIC CUDA::cuda_driver)

@@ -3,6 +3,11 @@
 # The loops are made by inlining. Below -O2 each would keep every type's code; -O3 and full debug
 # information only double the time that they take to compile.
 set(fold_flags -O2 $<$<CONFIG:Debug,RelWithDebInfo>:-g1>)
+# Where speed matters little, one loop serves all types, and compiles in a tenth of the time.
+# GCC then cannot tell which paths are never taken, and would warn of what is on them.
+if(RLX_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL Debug)
+  list(APPEND fold_flags -DRLX_FOLD_GENERIC -w)
+endif()
 if(RLX_SANITIZE)
   # Checks on the inlined functions' locals would force them into memory, at many times the cost.
   # Accesses to the arrays, shifts, divisions and overflow are still checked.

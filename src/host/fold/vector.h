@@ -16,7 +16,11 @@
 #include <arm_neon.h>
 #endif
 
+#ifdef RLX_FOLD_GENERIC /* Sources.cmake says when */
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 
 /* Arrays of registers stay out of memory only if the loops over them are unrolled, and Clang
  * unrolls before inlining has told it `parts`. */
