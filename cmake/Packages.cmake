@@ -43,7 +43,10 @@ file(WRITE ${control}/shlibs
      "librlx ${PROJECT_VERSION_MAJOR} ${library_package} (>= ${PROJECT_VERSION})\n")
 file(WRITE ${control}/triggers "activate-noawait ldconfig\n")
 set(CPACK_DEBIAN_LIBRARY_PACKAGE_CONTROL_EXTRA ${control}/shlibs ${control}/triggers)
-# UCX is loaded at run time if it is there, so dpkg-shlibdeps does not see it.
+# These are loaded at run time if they are there, so dpkg-shlibdeps does not see them.
+if(RLX_HAVE_HWLOC)
+  set(CPACK_DEBIAN_LIBRARY_PACKAGE_RECOMMENDS libhwloc15)
+endif()
 if(RLX_HAVE_UCX)
   set(CPACK_DEBIAN_LIBRARY_PACKAGE_SUGGESTS "libucx0 (>= 1.13)")
 endif()
