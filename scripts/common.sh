@@ -2,7 +2,7 @@
 # What scripts/run, scripts/test and .ci/run share: packages, the build, and the environment.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-build=${BUILD_DIR:-$root/build}
+build=$(realpath --canonicalize-missing "${BUILD_DIR:-$root/build}")
 jobs=$(nproc)
 # shellcheck disable=SC2034 # for the scripts that run tests, many of which mostly wait
 test_jobs=$((2 * jobs)) test_packages=(dpkg-dev file libgtest-dev python3)
