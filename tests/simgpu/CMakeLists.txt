@@ -39,9 +39,11 @@ if(RLX_SANITIZE MATCHES thread)
   target_compile_definitions(simgpu PRIVATE SIMGPU_TSAN)
 elseif(RLX_SANITIZE MATCHES address)
   target_compile_definitions(simgpu PRIVATE SIMGPU_ASAN)
-  # These run at each access and barrier of a kernel, and touch only the simulator's own state.
+  # With its checks, -O2 takes longer to compile than it saves. The three files run at each access
+  # and barrier of a kernel, and touch only the simulator's own state.
+  target_compile_options(simgpu PRIVATE -Og)
   set_source_files_properties(access.cpp block.cpp fiber.cpp PROPERTIES
-                              COMPILE_OPTIONS -fno-sanitize=address)
+                              COMPILE_OPTIONS "-O2;-fno-sanitize=address")
 endif()
 
 simgpu_add_kernel(simgpu ${PROJECT_SOURCE_DIR}/src/device/kernel/collective.cu)
