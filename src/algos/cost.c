@@ -33,8 +33,10 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
  * slots take their own room in its caches. */
 #define SCATTER 0.08
 
-/* The same for a rank's connections to other machines. It is assumed, not measured. */
-#define CONNECTIONS 0.2
+/* What a rank loses for each connection to another node beyond a few. It is assumed, not measured.
+ */
+#define CONNECTIONS 0.15
+#define FEW_LINKS 4
 
 /* None of these gets worse beyond this many. */
 #define MANY_LINKS 8
@@ -42,20 +44,28 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 /* UCX's own default, over TCP. */
 #define UCX_EAGER_BYTES 8192
 
+/* One that was measured on shared cores has some waiting for a turn in it already. */
+static double with_turns(double latency, double measured, int crowding)
+{
+    const double turns = (crowding - 1) * TURN_MICROSECONDS;
+    return measured > 0 ? fmax(latency, turns) : latency + turns;
+}
+
 /* Between the nodes of one machine there is no port, and the ranks copy every byte themselves. */
 rlx_prices rlx_cost_prices(const rlx_topology *topology)
 {
     const rlxRates_t r = rlx_cost_rates(topology);
-    const double turns = (topology->crowding - 1) * TURN_MICROSECONDS;
+    const rlxRates_t *measured = &topology->measured;
     const double byte = 1e-3 / r.local.bandwidth, net_byte = 1e-3 / r.network.bandwidth;
     return (rlx_prices){
         .call = r.call,
         .reduced_byte = 1e-3 / r.reduce,
         .port_byte = topology->one_machine ? 0 : net_byte,
-        .local = {r.local.overhead, byte, r.local.latency + turns},
+        .local = {r.local.overhead, byte,
+                  with_turns(r.local.latency, measured->local.latency, topology->crowding)},
         .network = {r.network.overhead,
                     topology->one_machine ? net_byte / 2 : fmin(byte, net_byte / 2),
-                    r.network.latency + turns},
+                    with_turns(r.network.latency, measured->network.latency, topology->crowding)},
         .eager_bytes = strcmp(topology->network, "ucx") == 0 ? UCX_EAGER_BYTES : INFINITY,
     };
 }
@@ -125,20 +135,20 @@ static double slowed(double share, double links)
 }
 
 /* For the ranks' own time at one end of so many chunks. */
-static double handling(const estimate *e, rlx_sends all, double net_chunks)
+static double handling(const estimate *e, rlx_sends all, double net_chunks, double strain)
 {
     const double links = e->topology->fabric == RLX_FABRIC_HOST ? e->load->peers : 1;
-    const double flows = e->topology->one_machine ? 1 : e->load->net_peers;
     const double byte = e->prices.local.byte * slowed(SCATTER, links);
     return fmax(0, all.chunks - net_chunks) * e->near.slices * e->near.message +
            fmax(0, all.bytes - net_chunks * e->net_chunk) * byte +
-           net_chunks * e->far.slices * e->far.end * slowed(CONNECTIONS, flows);
+           net_chunks * e->far.slices * e->far.end * strain;
 }
 
 static double busiest_rank(const estimate *e)
 {
     const rlx_load *load = e->load;
-    return handling(e, (rlx_sends){load->messages, load->bytes}, load->net_messages) +
+    const double strain = 1 + CONNECTIONS * fmax(0, fmin(load->net_peers, MANY_LINKS) - FEW_LINKS);
+    return handling(e, (rlx_sends){load->messages, load->bytes}, load->net_messages, strain) +
            load->reduced * e->prices.reduced_byte;
 }
 
@@ -149,7 +159,7 @@ static double all_cores(const estimate *e)
     const rlx_topology *t = e->topology;
     const double reduced = load->reduced * load->all.bytes / fmax(1, load->bytes);
     const double work =
-        2 * (handling(e, load->all, load->all_net.chunks) + reduced * e->prices.reduced_byte);
+        2 * (handling(e, load->all, load->all_net.chunks, 1) + reduced * e->prices.reduced_byte);
     return t->crowding > 1 ? work * t->crowding / t->layout.nranks : 0;
 }
 
