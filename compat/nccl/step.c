@@ -69,6 +69,15 @@ static ncclResult_t make_all(batch *b)
         if (makes(s))
             post(s, b);
     }
+    /* rlx would take such a split for one that all ranks make after revoking. It has looked by now.
+     */
+    FOR_EACH(s, b->steps)
+    {
+        if (s->kind == NCCL_SPLIT && s->comm->revoked != s->was_revoked) {
+            rlxGroupSimulateEnd(NULL);
+            return NCCL_FAIL(ncclInvalidUsage, "ncclCommSplit: the communicator has been revoked");
+        }
+    }
     return nccl_from_rlx(rlxGroupEnd());
 }
 

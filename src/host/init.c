@@ -98,8 +98,7 @@ static rlxResult_t run_one(rlx_init *init)
     if (init->parent && init->excluded)
         return shrink(init);
     if (init->parent)
-        return atomic_load(&init->parent->revoked) ? split_revoked(init)
-                                                   : split(init, init->parent);
+        return init->revoked ? split_revoked(init) : split(init, init->parent);
     const rlxResult_t joined = rlx_bootstrap_join(&b, &init->ticket, init->rank, init->nranks,
                                                   &init->settings, init->patient);
     /* It may have been cancelled before the root had heard of it. */
@@ -353,10 +352,11 @@ rlxResult_t rlxCommInitEnv(rlxComm_t *comm, const rlxConfig_t *config)
 static rlxResult_t submit_split(rlxComm_t comm, int color, int key, rlxComm_t *newcomm,
                                 const rlxConfig_t *config)
 {
-    RLX_TRY(rlx_group_note(atomic_load(&comm->revoked)
-                               ? rlx_check_not_in_callback("rlxCommSplit")
-                               : rlx_comm_check_usable(comm, "rlxCommSplit")));
+    const bool revoked = atomic_load(&comm->revoked);
+    RLX_TRY(rlx_group_note(revoked ? rlx_check_not_in_callback("rlxCommSplit")
+                                   : rlx_comm_check_usable(comm, "rlxCommSplit")));
     rlx_init init = child_of(comm, newcomm);
+    init.revoked = revoked;
     init.color = color;
     init.key = key;
     if (color < 0 && color != RLX_SPLIT_NOCOLOR)

@@ -223,6 +223,17 @@ TEST_P(Shrink, OrSplitFollowsARevoke)
 
 INSTANTIATE_TEST_SUITE_P(All, Shrink, testing::ValuesIn(places()), place_name);
 
+TEST(ListShrink, IsNotBegunByASplitThatARevokeOvertakes)
+{
+    World world(Shape(2, Side::host));
+    rlxComm_t team, comm = world.ranks[0].comm;
+    rlxGroupStart();
+    ok(rlxCommSplit(comm, 0, 0, &team, nullptr));
+    ok(rlxCommRevoke(comm, RLX_REVOKE_DEFAULT));
+    EXPECT_TRUE(fails(rlxGroupEnd(), rlxAborted, {"revoked"}));
+    EXPECT_EQ(await_error(world.ranks[1].comm), rlxRemoteError);
+}
+
 TEST(ListShrink, LeavesAHealthyCommunicatorUsable)
 {
     World world(Shape(5, Side::host));

@@ -222,6 +222,17 @@ void test_aborts(void)
     ranks->comm = NULL;
     close_all(ranks);
 
+    /* A revoke ends one too, even before it has begun. */
+    open_all(ranks, &config);
+    OK(ncclGroupStart());
+    OK(ncclCommSplit(ranks->comm, 0, 0, &team, NULL));
+    OK(ncclCommRevoke(ranks->comm, NCCL_REVOKE_DEFAULT));
+    GIVES(ncclGroupEnd(), ncclInProgress);
+    FAILS(settled(team), ncclInvalidUsage, "revoked");
+    OK(settled(ranks->comm));
+    OK(ncclCommAbort(team));
+    close_all(ranks);
+
     /* A kernel that waits, and a thread that waits for it. */
     open_all(ranks, NULL);
     OK(post_sum(ranks, ranks->comm));
