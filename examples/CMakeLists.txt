@@ -1,11 +1,9 @@
-add_executable(all_reduce_host all_reduce_host.c)
-target_link_libraries(all_reduce_host PRIVATE rlx::rlx)
-
-add_executable(histogram histogram.c)
-target_link_libraries(histogram PRIVATE rlx::rlx Threads::Threads)
-
-add_executable(survive survive.c)
-target_link_libraries(survive PRIVATE rlx::rlx)
+foreach(name all_reduce_host experts halo histogram survive train)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE rlx::rlx)
+endforeach()
+target_link_libraries(histogram PRIVATE Threads::Threads)
+target_link_libraries(train PRIVATE m)
 
 # nvcc links this one itself, without the runtime that a sanitized library would need.
 if(RLX_HAVE_CUDA AND NOT RLX_SANITIZE)
