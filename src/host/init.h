@@ -12,9 +12,9 @@ typedef struct rlx_init {
 
     rlxComm_t parent; /* of a split or a shrink */
     int color, key;
-    bool revoked;   /* the parent of a split, when that was called: a later revoke only ends it */
     bool *excluded; /* of a shrink: one for each of the parent's ranks; owned */
     bool aborts;
+    bool revoked; /* the parent of a split, when that was called: a later revoke only ends it */
 
     rlx_ticket ticket; /* otherwise */
     int rank, nranks;
