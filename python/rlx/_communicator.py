@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
-from ctypes import c_int, c_void_p
+from ctypes import c_int
 from typing import Any, Literal
 
 from . import _exit
 from ._dlpack import Array, Buffer, borrow, is_on_gpu
 from ._errors import Error
-from ._handle import Call, Handle, check_int, make_config, make_id, run_aside
+from ._handle import Call, Handle, check_int, make_config, make_id
 from ._library import Op, library
 from ._operators import FOR_BOOL, FOR_COMPLEX, FOR_NATIVE
 from ._request import FINISHED, Request
@@ -114,7 +114,7 @@ class Communicator:
     def from_env(cls, *, device: int | None = None, timeout: float | None = None) -> Communicator:
         """All the processes that torchrun, mpirun or srun started, as rlxCommInitEnv finds them."""
         config = make_config(device, timeout)
-        return cls._around(Handle.make(lambda new: library().rlxCommInitEnv(new, config)))
+        return cls._around(Handle.init(lambda new: library().rlxCommInitEnv(new, config), config))
 
     @classmethod
     def from_mpi(
@@ -304,9 +304,9 @@ class Communicator:
         """One communicator for each `color`, in the order of `key`; None joins none."""
         color = _NO_COLOR if color is None else check_int("color", color, 0)
         check_int("key", key, -(2**31))
-        parent, new = self._handle.pointer, c_void_p()
-        run_aside(lambda: self._library.rlxCommSplit(parent, color, key, new, None), Error)
-        return self._around(Handle(new)) if new else None
+        parent, split = self._handle.pointer, self._library.rlxCommSplit
+        made = Handle.make(lambda new: split(parent, color, key, new, None), self.abort)
+        return self._around(made) if made else None
 
     def lost_ranks(self) -> list[int]:
         """Those known to be dead, cut off or aborted. The list grows as news arrives."""
@@ -321,9 +321,11 @@ class Communicator:
         ranks = [self._peer("an excluded rank", rank) for rank in excluded]
         listed, parent = (c_int * len(ranks))(*ranks), self._handle.pointer
         shrink = self._library.rlxCommShrink
-        return self._around(
-            Handle.make(lambda new: shrink(parent, listed, len(ranks), new, None, _SHRINK_ABORT))
+        made = Handle.make(
+            lambda new: shrink(parent, listed, len(ranks), new, None, _SHRINK_ABORT), self.abort
         )
+        assert made
+        return self._around(made)
 
     def check(self) -> None:
         """Raise the communicator's failure, if it has had one: a stream reports none."""
@@ -335,8 +337,11 @@ class Communicator:
 
     def close(self) -> None:
         """Wait for this rank's calls, and free it. No other thread may be using it."""
-        _exit.forget(self)
-        self._handle.close()
+        try:
+            self._handle.close()
+        finally:
+            if not self._handle.pointer:
+                _exit.forget(self)
 
     def __enter__(self) -> Communicator:
         return self

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
@@ -61,9 +60,14 @@ def make_id(error_type: type[Error] = Error) -> bytes:
     return bytes(made)
 
 
-def run_aside(call: Callable[[], int], error_type: type[Error]) -> None:
-    """Make a call that waits for other ranks on another thread, so that Ctrl-C reaches this one."""
+def run_aside(
+    call: Callable[[], int], error_type: type[Error], cancel: Callable[[], object]
+) -> None:
+    """Make a call that waits for other ranks on another thread, so that Ctrl-C reaches this one.
+
+    `cancel` then makes the call return."""
     errors: list[Exception] = []
+    returned = threading.Event()
 
     def run() -> None:
         try:
@@ -71,11 +75,18 @@ def run_aside(call: Callable[[], int], error_type: type[Error]) -> None:
                 raise error_type.last(result)
         except Exception as error:
             errors.append(error)
+        returned.set()
 
     thread = threading.Thread(target=run, name="rlx-setup", daemon=True)
     thread.start()
-    while thread.is_alive():
-        thread.join(SLICE)
+    try:
+        while not returned.wait(SLICE):
+            pass
+    except BaseException:
+        cancel()
+        raise
+    finally:
+        thread.join()
     if errors:
         raise errors[0]
 
@@ -89,12 +100,37 @@ class Handle:
         self.size = self._query(self.library.rlxCommCount)
         self._pending: set[Running] = set()
         self._next_sweep = 0
+        self._ending = threading.RLock()  # so that abort never sees a freed communicator
+        self._is_aborted = False
 
     @classmethod
-    def make(cls, call: Callable[[c_void_p], int], error_type: type[Error] = Error) -> Handle:
+    def make(
+        cls,
+        call: Callable[[c_void_p], int],
+        cancel: Callable[[], object],
+        error_type: type[Error] = Error,
+    ) -> Handle | None:
+        """`call` puts a communicator, or NULL, in its argument."""
         pointer = c_void_p()
-        run_aside(lambda: call(pointer), error_type)
-        return cls(pointer, error_type)
+        try:
+            run_aside(lambda: call(pointer), error_type, cancel)
+        except BaseException:
+            # One that arrived all the same would keep the other ranks waiting.
+            library().rlxCommAbort(pointer)
+            library().rlxCommDestroy(pointer)
+            raise
+        return cls(pointer, error_type) if pointer else None
+
+    @classmethod
+    def init(
+        cls, call: Callable[[c_void_p], int], config: Config, error_type: type[Error] = Error
+    ) -> Handle:
+        """For a `call` that takes `config`."""
+        flag = ctypes.c_ulonglong()
+        config.cancel = ctypes.pointer(flag)
+        made = cls.make(call, lambda: setattr(flag, "value", 1), error_type)
+        assert made
+        return made
 
     @classmethod
     def join(
@@ -105,7 +141,7 @@ class Handle:
         check_int("rank", rank, 0, check_int("size", size, 1) - 1)
         copy = UniqueId.from_buffer_copy(id)
         init = library().rlxCommInitRankConfig
-        return cls.make(lambda new: init(new, size, copy, rank, config), error_type)
+        return cls.init(lambda new: init(new, size, copy, rank, config), config, error_type)
 
     def _query(self, function: Callable[..., int]) -> int:
         answer = c_int()
@@ -137,16 +173,15 @@ class Handle:
         It never waits for long: `blocking` says that the caller is about to.
         """
         work, request = c_void_p(), FINISHED
-        # KeyboardInterrupt may come between any two lines, and must leave neither the group open
-        # nor running work without its buffers.
+        # KeyboardInterrupt may come between any two lines. It must not leave the group open, start
+        # half of it, or part running work from its buffers.
         try:
-            try:
-                self.library.rlxGroupStart()
-                for function, arguments in calls:
-                    if result := function(*arguments, self.pointer, STREAM_HOST):
-                        raise self.explain(result)
-            finally:
-                result = self.library.rlxGroupEndWait(work, SLICE if blocking else _HEAD_START)
+            self._open_group(calls, STREAM_HOST)
+            result = self.library.rlxGroupEndWait(work, SLICE if blocking else _HEAD_START)
+        except BaseException:
+            if not work:
+                self.library.rlxGroupSimulateEnd(None)
+            raise
         finally:
             if work:
                 request = Running(work, held, epilogue, self._pending, self.error_type)
@@ -166,12 +201,18 @@ class Handle:
             self.check(function(*arguments, self.pointer, stream))
             return
         try:
-            self.library.rlxGroupStart()
-            for function, arguments in calls:
-                self.check(function(*arguments, self.pointer, stream))
-        finally:
+            self._open_group(calls, stream)
             result = self.library.rlxGroupEnd()
+        except BaseException:
+            self.library.rlxGroupSimulateEnd(None)
+            raise
         self.check(result)
+
+    def _open_group(self, calls: Sequence[Call], stream: int) -> None:
+        self.library.rlxGroupStart()
+        for function, arguments in calls:
+            if result := function(*arguments, self.pointer, stream):
+                raise self.explain(result)
 
     def _sweep(self) -> None:
         """Let go of finished requests that nobody waits for, at a constant cost for each."""
@@ -181,13 +222,29 @@ class Handle:
             self._next_sweep = 2 * len(self._pending)
 
     def abort(self) -> None:
-        self.library.rlxCommAbort(self.pointer)
+        with self._ending:
+            self._is_aborted = True
+            self.library.rlxCommAbort(self.pointer)
 
     def close(self) -> None:
-        """Wait for unfinished calls, and free it. Raises a failure that no call has reported."""
+        """Wait for unfinished calls, and free it. Raises a failure that nobody has waited for.
+
+        After any other exception it is still open. Another thread's abort ends the wait."""
+        errors: list[Error] = []
         for request in self._pending.copy():
-            with contextlib.suppress(Error):
+            try:
                 request.wait()
-        address, self.pointer.value = self.pointer.value, None
-        if result := self.library.rlxCommDestroy(address):
-            raise self.error_type.last(result)
+            except Error as error:
+                errors.append(error)
+        failure = c_int()
+        if self.pointer and not self._is_aborted:
+            self.library.rlxCommGetAsyncError(self.pointer, failure)
+            # A failed communicator's kernels end by themselves.
+            if not failure.value and (result := self.library.rlxCommFinalize(self.pointer)):
+                errors.append(self.error_type.last(result))
+        with self._ending:
+            address, self.pointer.value = self.pointer.value, None
+            if result := self.library.rlxCommDestroy(address):
+                errors.append(self.error_type.last(result))
+        if errors and not self._is_aborted:
+            raise errors[0]

@@ -72,6 +72,8 @@ class Config(ctypes.Structure):
         ("workBuffBytes", c_int),
         ("netBuffBytes", c_int),
         ("heapBytes", c_longlong),
+        ("tuneFile", c_char_p),
+        ("cancel", POINTER(ctypes.c_ulonglong)),
     ]
 
 
@@ -103,6 +105,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "rlxCommInitEnv": [_NEW, _CONFIG],
     "rlxCommSplit": [_P, _I, _I, _NEW, _CONFIG],
     "rlxCommShrink": [_P, _INTS, _I, _NEW, _CONFIG, _I],
+    "rlxCommFinalize": [_P],
     "rlxCommDestroy": [_P],
     "rlxCommAbort": [_P],
     "rlxCommGetLostRanks": [_P, _INTS, _I, _INTS],
@@ -127,6 +130,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "rlxGroupStart": [],
     "rlxGroupEnd": [],
     "rlxGroupEndWait": [_NEW, c_double],
+    "rlxGroupSimulateEnd": [_P],
     "rlxWorkTest": [_P],
     "rlxWorkWait": [_P, c_double],
     "rlxWorkFree": [_P],

@@ -152,7 +152,7 @@ def test_threads_are_ranks_since_the_gil_is_released():
     fork(1, main)
 
 
-pressed = context.Event()
+pressed, closing = context.Event(), context.Event()
 
 
 @on_communicators(2)
@@ -173,8 +173,36 @@ def test_ctrl_c_while_joining():
     def main(_):
         with interrupted():
             rlx.Communicator(rlx.unique_id(), 0, 2)
+        assert "rlx-setup" not in [thread.name for thread in threading.enumerate()]
 
     fork(1, main)
+
+
+@on_communicators(2)
+def test_close_survives_ctrl_c_and_reports_what_nobody_waited_for(comm):
+    if comm.rank == 1:
+        closing.wait()
+        comm.abort()
+        return
+    comm.all_reduce(np.ones(1), wait=False)
+    with interrupted():
+        comm.close()
+    assert comm in rlx._exit._open.values()
+    closing.set()
+    with pytest.raises(rlx.Error, match="rank 1"):
+        comm.close()
+    assert comm not in rlx._exit._open.values()
+
+
+@on_communicators(2)
+def test_an_exception_starts_no_part_of_a_group(comm):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    if comm.rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            comm._handle.start([(comm._library.rlxBarrier, ()), (interrupt, ())], None, None, False)
+    comm.all_reduce(np.ones(1))
 
 
 @on_communicators(4)

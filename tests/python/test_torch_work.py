@@ -134,6 +134,21 @@ def test_wait_completes_the_future_too(rank, size):
 
 
 @on_groups(2)
+def test_callbacks_run_in_the_order_of_their_work(rank, size):
+    order = []
+    if rank == 1:
+        meet("queued")
+    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+    if rank == 0:
+        works[0].get_future().then(lambda _: (time.sleep(0.2), order.append(0)))
+        last = works[1].get_future().then(lambda _: order.append(1))
+        meet("queued")
+        works[1].wait()
+        last.wait()
+        assert order == [0, 1]
+
+
+@on_groups(2)
 def test_dropped_work_keeps_its_tensor_until_it_ends(rank, size):
     x = torch.full([1 << 22], rank + 1)
     if rank == 1:

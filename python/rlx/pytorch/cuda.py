@@ -96,7 +96,9 @@ class Lane:
         transfers = [transfer for work in works for transfer in work.stash]
         current = torch.cuda.current_stream(self.device)
         stream = current if blocking else self.stream
-        if not blocking:
+        if blocking:
+            self.catch_up()  # rlx orders its own kernels, but not the copies that follow them
+        else:
             stream.wait_stream(current)
         self.handle.queue([call for t in transfers for call in t.calls], stream.cuda_stream)
         for transfer in transfers:
@@ -107,6 +109,12 @@ class Lane:
             work.issuer, work.stream = current, stream
         if not blocking:
             self._keep([(work.end(), work.stash) for work in works])
+
+    def catch_up(self) -> None:
+        """Make the current stream wait for work that nobody has waited for."""
+        is_behind = any(stash for _, stash in self._in_flight)
+        if is_behind and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self.device).wait_stream(self.stream)
 
     def _keep(self, launched: list[tuple[torch.cuda.Event, list[Transfer]]]) -> None:
         # A capture forbids queries, and cannot end until its work has been waited for.
@@ -119,7 +127,8 @@ class Lane:
         try:
             self.handle.close()
         finally:
-            self._in_flight.clear()
+            if not self.handle.pointer:
+                self._in_flight.clear()
 
 
 def _batch_frame() -> FrameType | None:
@@ -175,7 +184,7 @@ class Lanes:
         unless a batch is one launch. PyTorch tells no Python backend of a batch, and hands it the
         operations singly. So their number is read from batch_isend_irecv's own argument.
         """
-        transfer, frame = Transfer(tensor), _batch_frame()
+        transfer, frame = Transfer(tensor, self.catch_up), _batch_frame()
         if frame or self._is_eager or peer == self._rank:
             add(transfer, tensor, peer)
             lane = self._whole(transfer.device)
@@ -201,6 +210,10 @@ class Lanes:
             return []
         whole, self._batch, self._batch_frame = self._batch, [], None
         return whole
+
+    def catch_up(self) -> None:
+        if lane := self.made.get("cuda"):
+            lane.catch_up()
 
     def synchronize(self) -> None:
         """Wait for the collectives, and for what the current stream holds."""

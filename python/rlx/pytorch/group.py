@@ -69,13 +69,13 @@ class _Lifetime:
             lane.handle.abort()
 
     def close(self) -> None:
-        _exit.forget(self)
         self._completer.finish_collectives()  # first, since callbacks may start more work
         self._post.close()
         self._completer.finish_messages()
         for lane in self._lanes.made.values():
             _exit.close_or_warn(lane)
         _exit.close_or_warn(self._host)
+        _exit.forget(self)  # last: after Ctrl-C, work may still be running
 
 
 class Group(dist.ProcessGroup):
@@ -104,37 +104,37 @@ class Group(dist.ProcessGroup):
             return self._lanes.run(transfer, outputs, blocking)
         epilogue = transfer.copy_back if transfer.copies else None
         request = self._host.start(transfer.calls, transfer, epilogue, blocking)
-        return HostWork(request, outputs, self._completer.add_collective)
+        return HostWork(request, outputs, self._completer)
 
     def _root(self, opts: Any) -> int:
         return check_int("the root", opts.rootRank, 0, self._size - 1)
 
     def allreduce(self, tensors: Any, opts: Any = _DEFAULT) -> dist.Work:
         tensor = _only(tensors)
-        transfer = Transfer(tensor)
+        transfer = Transfer(tensor, self._lanes.catch_up)
         collectives.all_reduce(transfer, tensor, opts.reduceOp)
         return self._run(transfer, [tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULT) -> dist.Work:
-        transfer = Transfer(_first(tensors))
+        transfer = Transfer(_first(tensors), self._lanes.catch_up)
         for tensor in tensors:
             collectives.all_reduce(transfer, tensor, opts.reduceOp)
         return self._run(transfer, list(tensors), opts)
 
     def reduce(self, tensors: Any, opts: Any = _DEFAULT) -> dist.Work:
         tensor = _only(tensors)
-        transfer = Transfer(tensor)
+        transfer = Transfer(tensor, self._lanes.catch_up)
         collectives.reduce(transfer, tensor, opts.reduceOp, self._root(opts), self._rank)
         return self._run(transfer, [tensor], opts)
 
     def broadcast(self, tensors: Any, opts: Any = _DEFAULT) -> dist.Work:
         tensor = _only(tensors)
-        transfer = Transfer(tensor)
+        transfer = Transfer(tensor, self._lanes.catch_up)
         collectives.broadcast(transfer, tensor, self._root(opts), self._rank)
         return self._run(transfer, [tensor], opts)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = _DEFAULT) -> dist.Work:
-        transfer = Transfer(_only(inputs))
+        transfer = Transfer(_only(inputs), self._lanes.catch_up)
         collectives.all_gather(transfer, _only(outputs), _only(inputs), self._rank, self._size)
         return self._run(transfer, list(_only(outputs)), opts)
 
@@ -142,7 +142,7 @@ class Group(dist.ProcessGroup):
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULT
     ) -> dist.Work:
         """`outputs` has a list for each rank, like its `inputs`."""
-        transfer = Transfer(_first(inputs))
+        transfer = Transfer(_first(inputs), self._lanes.catch_up)
         if any(len(row) != len(inputs) for row in outputs):
             raise ValueError(f"each list of outputs needs {len(inputs)} tensors")
         for column, input in _pairs(list(zip(*outputs)), inputs):
@@ -155,14 +155,14 @@ class Group(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULT
     ) -> dist.Work:
-        transfer = Transfer(_first(inputs))
+        transfer = Transfer(_first(inputs), self._lanes.catch_up)
         for output, input in _pairs(outputs, inputs):
             collectives.all_gather_single(transfer, output, input, self._size)
         return self._run(transfer, list(outputs), opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = _DEFAULT) -> dist.Work:
         output = _only(outputs)
-        transfer = Transfer(output)
+        transfer = Transfer(output, self._lanes.catch_up)
         collectives.reduce_scatter(
             transfer, output, _only(inputs), opts.reduceOp, self._rank, self._size
         )
@@ -176,7 +176,7 @@ class Group(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULT
     ) -> dist.Work:
-        transfer = Transfer(_first(inputs))
+        transfer = Transfer(_first(inputs), self._lanes.catch_up)
         for output, input in _pairs(outputs, inputs):
             collectives.reduce_scatter_single(transfer, output, input, opts.reduceOp, self._size)
         return self._run(transfer, list(outputs), opts)
@@ -184,20 +184,20 @@ class Group(dist.ProcessGroup):
     def gather(self, outputs: Any, inputs: Any, opts: Any = _DEFAULT) -> dist.Work:
         input, root = _only(inputs), self._root(opts)
         gathered = _only(outputs) if root == self._rank else None
-        transfer = Transfer(input)
+        transfer = Transfer(input, self._lanes.catch_up)
         collectives.gather(transfer, gathered, input, root, self._size)
         return self._run(transfer, list(gathered or []), opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = _DEFAULT) -> dist.Work:
         output, root = _only(outputs), self._root(opts)
-        transfer = Transfer(output)
+        transfer = Transfer(output, self._lanes.catch_up)
         collectives.scatter(
             transfer, output, _only(inputs) if root == self._rank else None, root, self._size
         )
         return self._run(transfer, [output], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULT) -> dist.Work:
-        transfer = Transfer(_first(inputs))
+        transfer = Transfer(_first(inputs), self._lanes.catch_up)
         collectives.all_to_all(transfer, outputs, inputs, self._size)
         return self._run(transfer, list(outputs), opts)
 
@@ -209,7 +209,7 @@ class Group(dist.ProcessGroup):
         input_splits: Sequence[int],
         opts: Any = _DEFAULT,
     ) -> dist.Work:
-        transfer = Transfer(input)
+        transfer = Transfer(input, self._lanes.catch_up)
         collectives.all_to_all_single(
             transfer, output, input, output_splits, input_splits, self._size
         )
@@ -224,7 +224,7 @@ class Group(dist.ProcessGroup):
 
     def barrier(self, opts: Any = _DEFAULT) -> dist.Work:
         self._lanes.synchronize()
-        transfer = Transfer(None)
+        transfer = Transfer(None, self._lanes.catch_up)
         collectives.barrier(transfer)
         work = self._run(transfer, [], opts)
         timeout = getattr(opts, "timeout", timedelta())
@@ -243,9 +243,9 @@ class Group(dist.ProcessGroup):
         self._check_peer(dstRank, tag, tensor)
         if tensor.is_cuda:
             return self._lanes.exchange(collectives.send, tensor, dstRank)
-        transfer = Transfer(tensor)
+        transfer = Transfer(tensor, self._lanes.catch_up)
         request = self._post.send(transfer.read(tensor), tensor.nbytes, dstRank, tag, transfer)
-        return HostWork(request, [tensor], self._completer.add_message)
+        return HostWork(request, [tensor], self._completer, is_message=True)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> dist.Work:
         tensor = _only(tensors)
@@ -261,12 +261,12 @@ class Group(dist.ProcessGroup):
         return self._receive(tensor, ANY, check_int("the tag", tag, 0))
 
     def _receive(self, tensor: Tensor, source: int, tag: int) -> dist.Work:
-        transfer = Transfer(tensor)
+        transfer = Transfer(tensor, self._lanes.catch_up)
         address = transfer.update(tensor)  # a shorter message leaves the rest as it is
         epilogue = transfer.copy_back if transfer.copies else None
         receive = Receive(address, tensor.nbytes, source, tag, transfer, epilogue)
         self._post.post(receive)
-        return HostWork(receive, [tensor], self._completer.add_message)
+        return HostWork(receive, [tensor], self._completer, is_message=True)
 
     def set_timeout(self, timeout: timedelta) -> None:
         for handle in (self._host, *(lane.handle for lane in self._lanes.made.values())):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -30,15 +29,26 @@ class Completer:
         self._queue: queue.SimpleQueue[HostWork | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="rlx-futures", daemon=True)
         self._others: list[threading.Thread] = []
+        self._added = self._completed = 0
+        self._is_closed = False
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def is_idle(self) -> bool:
+        """Otherwise a future that overtook those in the queue could reorder callbacks' calls."""
+        return self._added == self._completed
 
     def add_collective(self, work: HostWork) -> None:
-        if threading.current_thread() is self._thread:
-            work.complete()  # a callback may be about to wait for it, as PowerSGD's do
+        # A callback may be about to wait for it, as PowerSGD's do.
+        if self.is_current() or self._is_closed:
+            work.complete()
             return
         with _first_come:
             if self._thread.ident is None:
                 self._thread.start()
-        self._queue.put(work)
+            self._added += 1
+            self._queue.put(work)
 
     def add_message(self, work: HostWork) -> None:
         thread = threading.Thread(target=work.complete, name="rlx-future", daemon=True)
@@ -49,9 +59,11 @@ class Completer:
     def _serve(self) -> None:
         while work := self._queue.get():
             work.complete()
+            self._completed += 1
             del work  # and its tensors
 
     def finish_collectives(self) -> None:
+        self._is_closed = True
         self._queue.put(None)
         _join(self._thread)
 
@@ -69,12 +81,14 @@ class HostWork(dist.Work):
     _future: Future[Any] | None = None
     _unset: Future[Any] | None = None  # what `_future` follows, until someone takes it to set it
 
-    def __init__(self, request: Request, outputs: Any, attend: Callable[[HostWork], None]) -> None:
-        """`attend` has some thread call `complete`."""
+    def __init__(
+        self, request: Request, outputs: Any, completer: Completer, is_message: bool = False
+    ) -> None:
         super().__init__()
         self._request = request
         self._outputs = outputs
-        self._attend = attend
+        self._completer = completer
+        self._is_message = is_message
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._request is not FINISHED:
@@ -82,9 +96,10 @@ class HostWork(dist.Work):
                 self._request.wait(timeout.total_seconds() if timeout else None)
             except TimeoutError as error:
                 raise BackendError(f"wait timed out: {error}", Result.IN_PROGRESS) from None
-            if self._future is not None:
+        if self._future is not None:
+            if self._completer.is_current():
                 self.complete()
-                self._future.wait()
+            self._future.wait()
         return True
 
     def is_completed(self) -> bool:
@@ -111,16 +126,16 @@ class HostWork(dist.Work):
             if self._future is not None:
                 return self._future
             future: Future[Any] = Future()
-            if self.is_success():
+            if (self._is_message or self._completer.is_idle()) and self.is_success():
                 future.set_result(self._outputs)
                 self._future = future
                 return future
             # C++ takes set_exception's argument for a value, but sees a callback's exception.
             self._unset, self._future = future, future.then(lambda done: done.wait())
-        if self._request.done():
-            self.complete()
+        if self._is_message:
+            self._completer.add_message(self)
         else:
-            self._attend(self)
+            self._completer.add_collective(self)
         return self._future
 
     def complete(self) -> None:

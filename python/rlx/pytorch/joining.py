@@ -21,7 +21,7 @@ def join(
     if rank != 0:
         return Handle.join(store.get(key), rank, size, config, BackendError)
     made = make_id(BackendError)
-    store.set(key, made)
+    store.set(key, made)  # type: ignore[arg-type]
     try:
         return Handle.join(made, rank, size, config, BackendError)
     finally:

@@ -92,6 +92,7 @@ class PostOffice:
         run_aside(
             lambda: self._library.rlxMailboxCreate(self._mailbox, None, 0, None, handle.pointer),
             handle.error_type,
+            handle.abort,
         )
         self._sending = threading.Lock()
         self._changed = threading.Condition()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -85,9 +85,11 @@ def check_like(name: str, tensor: Tensor, dtype: torch.dtype, count: int | None 
 class Transfer:
     """One operation: rlx's calls, the tensors that they use, and the copies that follow them."""
 
-    __slots__ = ("calls", "copies", "device", "held")
+    __slots__ = ("calls", "catch_up", "copies", "device", "held")
 
-    def __init__(self, first: Tensor | None) -> None:
+    def __init__(self, first: Tensor | None, catch_up: Callable[[], None]) -> None:
+        """`catch_up` orders the current stream behind the group's earlier work."""
+        self.catch_up = catch_up
         self.device = first.get_device() if first is not None and first.is_cuda else HOST
         self.calls: list[Call] = []
         self.held: list[Tensor] = []
@@ -114,11 +116,16 @@ class Transfer:
 
     def read(self, tensor: Tensor, factor: Any = None) -> int:
         tensor = self._accept(tensor)
+        if factor is None and self._is_plain(tensor):
+            return self._hold(tensor)
+        self._before_copy()
         if factor is not None:
             tensor = (tensor.detach() * factor).to(tensor.dtype)
-        if not self._is_plain(tensor):
-            tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        return self._hold(tensor)
+        return self._hold(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+    def _before_copy(self) -> None:
+        if self.device != HOST:
+            self.catch_up()
 
     def write(self, tensor: Tensor) -> int:
         tensor = self._accept(tensor)
@@ -138,6 +145,7 @@ class Transfer:
 
     def read_joined(self, tensors: Sequence[Tensor], factor: Any = None) -> int:
         """The tensors' elements, end to end."""
+        self._before_copy()
         return self.read(torch.cat([self._accept(t).detach().reshape(-1) for t in tensors]), factor)
 
     def write_joined(self, tensors: Sequence[Tensor]) -> int:
