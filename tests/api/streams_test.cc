@@ -439,6 +439,7 @@ TEST(Counted, DataIsWrittenToPeersUnlessItIsLentOrPeerLinksAreOff)
         Shape shape(2, Side::device);
         shape.symmetric = form == symmetric;
         shape.config.p2pDisable = form == disabled;
+        shape.config.algo = "oneshot"; /* `direct` writes its results into symmetric outputs */
         World world(shape);
         void *handle;
         for (Rank &r : world.ranks)
