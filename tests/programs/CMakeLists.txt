@@ -54,7 +54,7 @@ endfunction()
 add_program_test(info)
 add_program_test(check)
 add_program_test(tune)
-add_program_test(simulate no-tsan) # it has one thread
+add_program_test(simulate heavy)
 add_program_test(observe)
 add_program_test(peers)
 add_program_test(perf_flags)
