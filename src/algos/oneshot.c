@@ -18,6 +18,10 @@ static void allreduce(rlx_builder *b, rlx_place at)
     rlx_build_end(b, RLX_STEP_FINAL);
 }
 
+/* Two ranks exchange as many bytes in any algorithm. While the message stays in the cache, this
+ * one's longer reduction hides behind that, and on symmetric buffers it is up to twice as fast. */
+#define CACHED_BYTES 1.5e6
+
 static rlx_load allreduce_load(rlx_problem p)
 {
     return (rlx_load){
@@ -33,7 +37,7 @@ static rlx_load allreduce_load(rlx_problem p)
         .all = rlx_sends_of(p.n * (p.n - 1), p.bytes),
         .all_net = rlx_sends_of(p.n * (p.n - p.n / p.nodes), p.bytes),
         .all_pairs = true,
-        .reduced = p.n * p.bytes,
+        .reduced = p.n == 2 && p.bytes < CACHED_BYTES ? 0 : p.n * p.bytes,
     };
 }
 
