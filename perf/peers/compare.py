@@ -10,7 +10,7 @@ from launch import OPEN_MPI, PEERS, Peer, run
 from plot import draw
 from ratios import Comparison, Run, name_size
 
-SWEEP = "-b 8 -e 64M -f 2"
+SWEEP = "-b 8 -e 64M -f 2 -n 1 -w 1"
 TABLE_SIZES = (8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
 
 

@@ -103,9 +103,13 @@ RLX_INLINE const void *find_source(rlx_executor *x, const rlx_host_link *link,
 {
     bool lent;
     rlx_slot *slot;
-    while (!(slot = rlx_link_peek(link, &lent)))
+    for (;;) {
+        rlx_link_prefetch(link, bytes);
+        if ((slot = rlx_link_peek(link, &lent)))
+            break;
         if (!look_again(looks))
             return NULL;
+    }
     if (slot->signature.bytes != signature.bytes || slot->signature.call != signature.call)
         return NULL;
     return lent ? rlx_link_borrow(&x->links, link, slot->loan) : rlx_slot_payload(slot, bytes);

@@ -102,6 +102,15 @@ static inline rlx_slot *rlx_link_peek(const rlx_host_link *link, bool *lent)
     return flag == rlx_slot_flag(link->next, *lent) ? link->slot : NULL;
 }
 
+/* Call before a peek. A short message's lines then cross beside its flag, and not after it. */
+static inline void rlx_link_prefetch(const rlx_host_link *link, size_t bytes)
+{
+    enum { MOST = 128 }; /* beyond this, it takes lines from the sender before they are written */
+    if (bytes > sizeof link->slot->small && bytes <= MOST)
+        for (size_t at = 0; at < bytes; at += 64)
+            __builtin_prefetch(link->slot->large + at);
+}
+
 /* Returns whether the slot was a loan. A sender that has filled the link watches the credit, and
  * each store to that then costs a miss, so other slots go back a few at a time. Released for
  * rlx_link_has_credit(). */
