@@ -20,7 +20,7 @@ static void allreduce(rlx_builder *b, rlx_place at)
 
 /* Two ranks exchange as many bytes in any algorithm. While the message stays in the cache, this
  * one's longer reduction hides behind that, and on symmetric buffers it is up to twice as fast. */
-#define CACHED_BYTES 1.5e6
+#define CACHED_BYTES 3e6
 
 static rlx_load allreduce_load(rlx_problem p)
 {

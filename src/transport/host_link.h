@@ -105,7 +105,7 @@ static inline rlx_slot *rlx_link_peek(const rlx_host_link *link, bool *lent)
 /* Call before a peek. A short message's lines then cross beside its flag, and not after it. */
 static inline void rlx_link_prefetch(const rlx_host_link *link, size_t bytes)
 {
-    enum { MOST = 128 }; /* beyond this, it takes lines from the sender before they are written */
+    enum { MOST = 256 }; /* beyond this, it takes lines from the sender before they are written */
     if (bytes > sizeof link->slot->small && bytes <= MOST)
         for (size_t at = 0; at < bytes; at += 64)
             __builtin_prefetch(link->slot->large + at);
