@@ -56,12 +56,15 @@ PARTS = {
 }
 
 
-def measure(work: Path, case: Case, count: int) -> Comparison:
-    runs: dict[str, list[Run]] = {peer.name: [] for peer in case.peers}
+def measure(work: Path, cases: list[Case], count: int) -> dict[str, Comparison]:
+    """The cases take turns, so that the machine's moods fall on all of them."""
+    runs: dict[str, dict[str, list[Run]]] = {case.title: {} for case in cases}
     for _ in range(count):
-        for peer in case.peers:
-            runs[peer.name].append(run(work, peer, case.program, case.flags, case.ranks))
-    return Comparison.of(runs)
+        for peer in PEERS:
+            for case in (case for case in cases if peer in case.peers):
+                found = run(work, peer, case.program, case.flags, case.ranks)
+                runs[case.title].setdefault(peer.name, []).append(found)
+    return {title: Comparison.of(by_peer) for title, by_peer in runs.items()}
 
 
 def print_times(ordinary: Comparison, symmetric: Comparison) -> None:
@@ -88,12 +91,13 @@ def main() -> None:
 
     found: dict[str, Comparison] = {}
     print("| Times as fast as the best rival | Geometric mean | Worst size |\n|---|---|---|")
-    for case in (case for part in options.parts or PARTS for case in PARTS[part]):
-        found[case.title] = comparison = measure(options.work, case, options.runs)
-        print(comparison.row(case.title), flush=True)
-        if options.sizes:
-            ratios = comparison.against_best().items()
-            print("; ".join(f"{name_size(s)}: {r:.2f}" for s, r in ratios), file=sys.stderr)
+    for part in options.parts or PARTS:
+        for title, comparison in measure(options.work, PARTS[part], options.runs).items():
+            found[title] = comparison
+            print(comparison.row(title), flush=True)
+            if options.sizes:
+                ratios = comparison.against_best().items()
+                print("; ".join(f"{name_size(s)}: {r:.2f}" for s, r in ratios), file=sys.stderr)
     if ORDINARY.title in found:
         print_times(found[ORDINARY.title], found[SYMMETRIC.title])
         plot = options.plot or options.work / "allreduce.svg"
