@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$(realpath --canonicalize-missing "${BUILD_DIR:-$root/build}")
 jobs=$(nproc)
 # shellcheck disable=SC2034 # for the scripts that run tests, many of which mostly wait
-test_jobs=$((2 * jobs)) test_packages=(dpkg-dev file libgtest-dev python3)
+test_jobs=$((2 * jobs)) test_packages=(dpkg-dev file jq libgtest-dev python3)
 
 fail() {
     echo "$(basename "$0"): $*" >&2

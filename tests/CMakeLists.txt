@@ -54,6 +54,6 @@ function(rlx_add_gtest name)
 endfunction()
 
 foreach(folder support fold algos unit api life control failures net cluster machine driver kernel programs
-               nccl project)
+               nccl manual project)
   add_subdirectory(${folder})
 endforeach()

@@ -1,10 +1,12 @@
 """Running the built programs, and reading the benchmarks' table."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 import unittest
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Optional
@@ -117,20 +119,21 @@ def run(command: list, env: Env) -> Result:
     return Result(done.returncode, done.stdout, done.stderr)
 
 
-def run_job(command: list, ranks: list[Env]) -> list[Result]:
-    """One process for each of `ranks`, which rlxCommInitEnv joins together."""
+@contextlib.contextmanager
+def loopback_address() -> Iterator[str]:
     with socket.socket() as reserved:
         # Bound but not listening, so that rank 0 can have the port and no other job is given it.
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
-        job = {
-            "RLX_COMM_ID": f"127.0.0.1:{reserved.getsockname()[1]}",
-            "RLX_NRANKS": str(len(ranks)),
-            "UCX_NET_DEVICES": "lo",
-        }
-        with ThreadPoolExecutor(len(ranks)) as pool:
-            envs = [{**job, "RLX_RANK": str(rank), **own} for rank, own in enumerate(ranks)]
-            return list(pool.map(lambda env: run(command, env), envs))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+def run_job(command: list, ranks: list[Env]) -> list[Result]:
+    """One process for each of `ranks`, which rlxCommInitEnv joins together."""
+    with loopback_address() as address, ThreadPoolExecutor(len(ranks)) as pool:
+        job = {"RLX_COMM_ID": address, "RLX_NRANKS": str(len(ranks)), "UCX_NET_DEVICES": "lo"}
+        envs = [{**job, "RLX_RANK": str(rank), **own} for rank, own in enumerate(ranks)]
+        return list(pool.map(lambda env: run(command, env), envs))
 
 
 def perf_command(program: str, flags: str, *more: object) -> list:
