@@ -27,7 +27,7 @@ static int run_mpi(const perf_call *c)
 
 static const perf_collective sendrecv = {
     .name = "send and receive around a ring",
-    .plan = rlxCollMax,
+    .plan = rlxMaxCollective,
     .no_in_place = true,
     .origin = origin,
     .run = run,

@@ -23,8 +23,8 @@ typedef enum {
     /** Index i is on rank i / b at offset i % b, where b is count / nranks, rounded up. The last
      * ranks may own less, or nothing. */
     rlxLayoutBlock = 0,
-    rlxLayoutCyclic = 1,   /**< Index i is on rank i % nranks at offset i / nranks. */
-    rlxMaxLayout = INT_MAX /**< Not a layout: it makes every int a legal value in C++. */
+    rlxLayoutCyclic = 1, /**< Index i is on rank i % nranks at offset i / nranks. */
+    rlxMaxLayout = INT_MAX
 } rlxLayout_t;
 
 /** Make an array of `count` zeros, 1 or more. All ranks call this in the same order with equal
@@ -85,7 +85,7 @@ RLX_API rlxResult_t rlxArrayGather(void *dst, const size_t *indices, size_t coun
  *
  * It is a collective, outside any group, and blocks. It begins with rlxBarrier() on `stream`, so it
  * sees all ranks' earlier calls. The processor does the arithmetic: a device array is copied to it,
- * and the stream must not be capturing. A float sum is rounded to `type` on each rank, and then
+ * so a capturing stream is refused. A float sum is rounded to `type` on each rank, and then
  * across ranks; until then the 8- and 16-bit floats are summed as float. */
 RLX_API rlxResult_t rlxArrayReduce(void *result, rlxRedOp_t op, rlxArray_t array,
                                    rlxStream_t stream);

@@ -1,6 +1,6 @@
 /* What the library is, what it sees, what it would choose, and what it has moved.
  *
- * Set a struct's `size` to its sizeof before passing it. Returned names are static. */
+ * Returned names are static. */
 #ifndef RLX_INFO_H
 #define RLX_INFO_H
 
@@ -74,7 +74,7 @@ typedef enum {
     rlxCollAlltoAll = 5,
     rlxCollGather = 6,
     rlxCollScatter = 7,
-    rlxCollMax = INT_MAX /**< Not a collective: it makes every int a legal value in C++. */
+    rlxMaxCollective = INT_MAX
 } rlxCollective_t;
 
 /** "allreduce", "reducescatter" and so on; NULL past the last. */
@@ -100,18 +100,14 @@ typedef struct {
 RLX_API rlxResult_t rlxCommGetPlan(rlxComm_t comm, rlxCollective_t collective, size_t bytes,
                                    rlxMemKind_t kind, rlxPlan_t *plan);
 
-/** How a job of this shape would, with the settings in the environment. It needs no GPU. */
-RLX_API rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective,
-                               size_t bytes, rlxMemKind_t kind, rlxPlan_t *plan);
-
 /** What this rank has exchanged with one peer on one kind of memory, since init. */
 typedef struct {
     size_t size;
     /** "shared memory", "peer pointers", "IPC", "pinned host memory", the network's name, or
      * "self". It lasts as long as the communicator. */
     const char *link;
-    unsigned long long bytesSent, bytesReceived; /**< Of data, whether copied or lent. */
-    unsigned long long slotsSent, slotsReceived; /**< Each holds one slice, or an empty message. */
+    uint64_t bytesSent, bytesReceived; /**< Of data, whether copied or lent. */
+    uint64_t slotsSent, slotsReceived; /**< Each holds one slice, or an empty message. */
     double secondsWaited; /**< For this peer, in waits of more than some microseconds. */
 } rlxTraffic_t;
 

@@ -1,6 +1,7 @@
 /* Making an rlx communicator from an MPI one, and letting MPI carry its data between nodes.
  *
- * These functions are compiled into the program, against its own MPI, so librlx links none. */
+ * These functions are compiled into the program, against its own MPI, so librlx links none.
+ * Names that start with rlxMPI are their inner parts, and may change. */
 #ifndef RLX_MPI_H
 #define RLX_MPI_H
 
@@ -12,7 +13,7 @@
 extern "C" {
 #endif
 
-static inline rlxResult_t rlxCheckMPI(MPI_Comm mpi)
+static inline rlxResult_t rlxMPICheckComm(MPI_Comm mpi)
 {
     int started = 0, ended = 0, inter = 0;
     MPI_Initialized(&started);
@@ -33,7 +34,7 @@ static inline rlxResult_t rlxCommInitMPI(rlxComm_t *comm, MPI_Comm mpi, const rl
         rlxResult_t result;
     } root = {{{0}}, rlxSuccess};
     int rank = 0, nranks = 0;
-    const rlxResult_t usable = rlxCheckMPI(mpi);
+    const rlxResult_t usable = rlxMPICheckComm(mpi);
 
     if (comm)
         *comm = RLX_COMM_NULL;
@@ -57,7 +58,7 @@ static inline rlxResult_t rlxCommInitMPI(rlxComm_t *comm, MPI_Comm mpi, const rl
 static inline rlxResult_t rlxGetLocalRankMPI(int *localRank, MPI_Comm mpi)
 {
     MPI_Comm node;
-    const rlxResult_t usable = rlxCheckMPI(mpi);
+    const rlxResult_t usable = rlxMPICheckComm(mpi);
 
     if (usable != rlxSuccess)
         return usable;
@@ -80,7 +81,7 @@ static inline rlxResult_t rlxNetCreateMPI(rlxNet_t *net, MPI_Comm mpi)
     rlxMPIContext_t *context;
     MPI_Comm comm;
     int level = MPI_THREAD_SINGLE, found = 0, *maxTag = NULL;
-    const rlxResult_t usable = rlxCheckMPI(mpi);
+    const rlxResult_t usable = rlxMPICheckComm(mpi);
 
     if (!net)
         return rlxSetLastError(rlxInvalidArgument, "rlxNetCreateMPI: net is NULL");
@@ -129,7 +130,7 @@ static inline rlxResult_t rlxNetDestroyMPI(rlxNet_t *net)
 
     if (!context)
         return rlxSuccess;
-    if ((result = rlxCheckMPI(context->comm)) != rlxSuccess)
+    if ((result = rlxMPICheckComm(context->comm)) != rlxSuccess)
         return result;
     pthread_mutex_lock(&context->lock);
     used = context->instances != NULL;

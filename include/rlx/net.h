@@ -12,7 +12,6 @@
 #define RLX_NET_H
 
 #include <rlx/rlx.h>
-#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -62,6 +61,7 @@ typedef struct {
     const char *nearInterface, *nearPort;
 } rlxNetSetup_t;
 
+/** rlx keeps a copy. It ignores what a later release has added, which is therefore all optional. */
 struct rlxNet {
     size_t size;
     const char *name; /**< Ranks compare it at init. */

@@ -1,6 +1,7 @@
 /* rlx: collective communication on GPU and host memory.
  *
- * These rules hold for every call that takes a communicator and a stream.
+ * <rlx/types.h> has the rules for arguments and structs. These hold for every call that takes a
+ * communicator and a stream.
  *
  * Memory    With a CUDA stream the buffers are ones that the communicator's GPU can reach. The call
  *           is queued and returns; leave its buffers alone until the stream has passed it. With
@@ -21,9 +22,7 @@
 #ifndef RLX_RLX_H
 #define RLX_RLX_H
 
-#include <limits.h>
-#include <stddef.h>
-#include <stdint.h>
+#include <rlx/types.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -34,118 +33,6 @@ extern "C" {
 #define RLX_PATCH 0
 #define RLX_VERSION(major, minor, patch) (10000 * (major) + 100 * (minor) + (patch))
 #define RLX_VERSION_CODE RLX_VERSION(RLX_MAJOR, RLX_MINOR, RLX_PATCH)
-
-#define RLX_API __attribute__((visibility("default")))
-
-/* Types */
-
-typedef enum {
-    rlxSuccess = 0,
-    rlxUnhandledCudaError = 1,
-    rlxSystemError = 2,
-    rlxInternalError = 3,
-    rlxInvalidArgument = 4,
-    rlxInvalidUsage = 5,
-    rlxRemoteError = 6, /**< Another rank failed or cannot be reached. */
-    rlxInProgress = 7,
-    rlxTimeout = 8,   /**< Nothing moved for RLX_TIMEOUT seconds. */
-    rlxMismatch = 32, /**< Ranks made different calls, or have different settings. */
-    rlxAborted = 33,
-    rlxUnsupported = 34
-} rlxResult_t;
-
-typedef enum {
-    rlxInt8 = 0,
-    rlxChar = 0,
-    rlxUint8 = 1,
-    rlxInt32 = 2,
-    rlxInt = 2,
-    rlxUint32 = 3,
-    rlxInt64 = 4,
-    rlxUint64 = 5,
-    rlxFloat16 = 6,
-    rlxHalf = 6,
-    rlxFloat32 = 7,
-    rlxFloat = 7,
-    rlxFloat64 = 8,
-    rlxDouble = 8,
-    rlxBfloat16 = 9,
-    rlxFloat8e4m3 = 10,
-    rlxFloat8e5m2 = 11,
-    rlxNumTypes = 12,
-    rlxMaxDataType = INT_MAX /**< Not a type: it makes every int a legal value in C++. */
-} rlxDataType_t;
-
-/** Integers wrap, and their average is the wrapped sum divided toward zero. Min and max skip NaN
- * and order -0 below +0. A float average is finite if its inputs are. The 8-bit floats saturate. */
-typedef enum {
-    rlxSum = 0,
-    rlxProd = 1,
-    rlxMax = 2,
-    rlxMin = 3,
-    rlxAvg = 4,
-    rlxNumOps = 5,  /**< How many operators apply to every type. */
-    rlxBitAnd = 32, /**< The bitwise operators take integers only. */
-    rlxBitOr = 33,
-    rlxBitXor = 34,
-    rlxMaxRedOp = INT_MAX
-} rlxRedOp_t;
-
-typedef enum { rlxMemHost = 0, rlxMemDevice = 1 } rlxMemKind_t;
-
-typedef struct rlxComm *rlxComm_t;
-#define RLX_COMM_NULL NULL
-
-/** A cudaStream_t or CUstream passes as it is. On a communicator without a GPU, the NULL stream
- * means RLX_STREAM_HOST. */
-typedef struct CUstream_st *rlxStream_t;
-#define RLX_STREAM_HOST ((rlxStream_t)0x10)
-
-#define RLX_UNIQUE_ID_BYTES 128
-typedef struct {
-    char internal[RLX_UNIQUE_ID_BYTES];
-} rlxUniqueId;
-
-#define RLX_CONFIG_UNDEF_INT INT_MIN
-#define RLX_DEVICE_NONE (-1)
-#define RLX_WAIT_FOREVER (-1.0) /**< In place of a number of seconds: never. */
-
-typedef struct rlxNet rlxNet_t; /**< See <rlx/net.h>. */
-
-/** A communicator's settings. Start from RLX_CONFIG_INITIALIZER. A field that is left as it is
- * takes its value from the environment variable beside it, or else the default. */
-typedef struct {
-    size_t size;
-    const char *algo;        /**< RLX_ALGO: "auto", an algorithm, or lists of them. */
-    const char *net;         /**< RLX_NET: "ucx", "tcp" or "auto". */
-    const rlxNet_t *network; /**< Used in place of those; it outlives the communicator. */
-    double heartbeat;        /**< RLX_HEARTBEAT: seconds to report a silent rank as lost. */
-    double timeout;          /**< RLX_TIMEOUT: seconds without progress before a call fails. */
-    int device;              /**< RLX_DEVICE: a CUDA ordinal, or RLX_DEVICE_NONE. */
-    int reproducible;        /**< RLX_REPRODUCIBLE: 1 makes float results depend on inputs alone. */
-    int maxCTAs;             /**< RLX_MAX_CTAS: the most GPU blocks that a call uses. */
-    int p2pDisable;          /**< RLX_P2P_DISABLE: 1 sends GPU data through pinned host memory. */
-    int zeroCopy;            /**< RLX_ZERO_COPY: 0 stops peers from reading this rank's buffers. */
-    int hostBuffBytes;       /**< RLX_HOST_BUFFSIZE: this rank's memory for host links. */
-    int deviceBuffBytes;     /**< RLX_DEVICE_BUFFSIZE: this rank's memory for GPU links. */
-    int workBuffBytes;       /**< RLX_WORK_BUFFSIZE: pinned memory that describes large groups. */
-    int netBuffBytes;        /**< RLX_NET_BUFFSIZE: memory for data between nodes. */
-    long long heapBytes;     /**< RLX_HEAP_SIZE: the most that a symmetric heap grows to. */
-    const char *tuneFile;    /**< RLX_TUNE_FILE: a file from rlx-tune. */
-
-    /** Or NULL. Once another thread has stored 1 here, atomically, an init call that waits for
-     * ranks to join gives up with rlxAborted. To end a split or a shrink, abort its parent. */
-    const uint64_t *cancel;
-} rlxConfig_t;
-
-#define RLX_CONFIG_INITIALIZER                                                                     \
-    {                                                                                              \
-        sizeof(rlxConfig_t), NULL, NULL, NULL, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,         \
-            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
-            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
-            RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT, RLX_CONFIG_UNDEF_INT,                      \
-            RLX_CONFIG_UNDEF_INT, NULL, NULL                                                       \
-    }
 
 /* Version and errors */
 
@@ -162,38 +49,6 @@ RLX_API const char *rlxGetLastError(rlxComm_t comm);
 /** Make `message` this thread's last error, for code that wraps or extends rlx. Returns `result`.
  */
 RLX_API rlxResult_t rlxSetLastError(rlxResult_t result, const char *message);
-
-typedef enum {
-    rlxErrorNone = 0,
-    rlxErrorUnsupportedType = 1,  /**< An unknown type, or one that the operator does not take. */
-    rlxErrorTypeMismatch = 2,     /**< Two ranks, or an operator and a call, differ in type. */
-    rlxErrorWrongDevice = 3,      /**< Memory or a stream is on the wrong side, or the wrong GPU. */
-    rlxErrorInvalidBuffer = 4,    /**< NULL, misaligned, overlapping, too short or too large. */
-    rlxErrorInvalidOperation = 5, /**< Any other misuse, or ranks that made different calls. */
-    rlxErrorBadData = 6,          /**< A damaged ID or message, or a list that makes no sense. */
-    rlxErrorExecution = 7,        /**< The system or the GPU failed. */
-    rlxErrorRank = 8,             /**< A rank is lost, late, aborted, failed or out of range. */
-    rlxErrorNetwork = 9,
-    rlxErrorTopology = 10,     /**< The job's size or layout is beyond a limit, or not agreed on. */
-    rlxErrorWork = 11,         /**< Misuse of a work handle, or of its callback. */
-    rlxErrorFailedEarlier = 12 /**< An earlier call has reported the communicator's failure. */
-} rlxErrorKind_t;
-
-typedef enum {
-    rlxOriginNone = 0,
-    rlxOriginErrno = 1,
-    rlxOriginCuda = 2,   /**< A CUresult. */
-    rlxOriginNetwork = 3 /**< The network's own code, such as a ucs_status_t. */
-} rlxErrorOrigin_t;
-
-typedef struct {
-    size_t size; /**< Set by the caller, to sizeof(rlxErrorDetails_t). */
-    rlxResult_t result;
-    rlxErrorKind_t kind;
-    int rank; /**< The rank at fault, or -1. Of two that disagree, the other one. */
-    rlxErrorOrigin_t origin;
-    int status; /**< What `origin` returned, perhaps on another rank. */
-} rlxErrorDetails_t;
 
 /** What rlxGetLastError(comm) describes, for programs. Without any error, `result` is rlxSuccess.
  */
@@ -318,7 +173,8 @@ RLX_API rlxResult_t rlxGetCurrentDevice(int *device);
 
 typedef enum {
     rlxScalarDevice = 0, /**< Read each time a call runs, from the same memory as its buffers. */
-    rlxScalarHostImmediate = 1 /**< Read once, when the operator is made. */
+    rlxScalarHostImmediate = 1, /**< Read once, when the operator is made. */
+    rlxMaxScalarResidence = INT_MAX
 } rlxScalarResidence_t;
 
 /** Make an operator that multiplies this rank's input by `*scalar`, one element of `type`, and
@@ -467,12 +323,12 @@ RLX_API rlxResult_t rlxWorkTest(rlxWork_t work);
  * @return rlxInProgress if it is still running, or else its result. */
 RLX_API rlxResult_t rlxWorkWait(rlxWork_t work, double seconds);
 
-typedef void (*rlxWorkCallback_t)(rlxResult_t result, void *arg);
+typedef void (*rlxWorkCallback_t)(rlxResult_t result, void *user);
 
 /** Have `callback` called once when the work finishes, or now if it has. It runs on whichever
  * thread finishes the work, before a test or wait reports that. It should be brief, and of rlx it
  * may call only rlxWorkFree() and the queries. A handle takes one callback. */
-RLX_API rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void *arg);
+RLX_API rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void *user);
 
 /** Give up the handle. Unfinished work runs on and still calls its callback. NULL is accepted. */
 RLX_API rlxResult_t rlxWorkFree(rlxWork_t work);
@@ -483,7 +339,10 @@ RLX_API rlxResult_t rlxWorkFree(rlxWork_t work);
  * ranks call this in the same order with equal arguments, outside any group, and it waits for
  * them. Device memory may wait for running kernels, as cudaMalloc does. The memory is aligned to
  * 256 bytes and is not cleared. If one rank fails, all do, and `comm` stays usable, unless it was
- * the network that would not register the memory. */
+ * the network that would not register the memory.
+ *
+ * Once `comm` has failed, peers may still write to the outputs of the calls that failed, even after
+ * those have ended here. Do not reuse such memory, not even with a shrunk communicator. */
 RLX_API rlxResult_t rlxSymAlloc(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t comm);
 
 /** Return symmetric memory for reuse, once this rank's calls on it are done. All ranks free the

@@ -23,7 +23,6 @@
 #define RLX_RMA_H
 
 #include <rlx/rlx.h>
-#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -84,7 +83,7 @@ typedef enum {
     rlxAtomicXor = 4,
     rlxAtomicMin = 5,
     rlxAtomicMax = 6,
-    rlxMaxAtomicOp = INT_MAX /**< Not an operation: it makes every int a legal value in C++. */
+    rlxMaxAtomicOp = INT_MAX
 } rlxAtomicOp_t;
 
 RLX_API rlxResult_t rlxAtomic(void *sym, uint64_t value, void *old, rlxDataType_t type,
@@ -153,7 +152,7 @@ RLX_API rlxResult_t rlxMessageSend(const void *data, size_t bytes, int peer, int
                                    rlxMailbox_t mailbox, rlxComm_t comm);
 
 typedef struct {
-    size_t size; /**< Set by the caller, to sizeof(rlxMessageInfo_t). */
+    size_t size;
     size_t bytes;
     int sender, tag;
 } rlxMessageInfo_t;
@@ -161,9 +160,9 @@ typedef struct {
 /** Wait for the first message from `peer` or RLX_ANY_RANK with `tag` or RLX_ANY_TAG, and copy it
  * out. `info` may be NULL.
  *
- * @retval rlxInvalidArgument If it is longer than `room`: `info` is filled in, nothing is written,
- *                            and the message can still be received. */
-RLX_API rlxResult_t rlxMessageRecv(void *data, size_t room, int peer, int tag,
+ * @retval rlxInvalidArgument If it is longer than `capacity`: `info` is filled in, nothing is
+ * written, and the message can still be received. */
+RLX_API rlxResult_t rlxMessageRecv(void *data, size_t capacity, int peer, int tag,
                                    rlxMessageInfo_t *info, rlxMailbox_t mailbox, rlxComm_t comm);
 
 /** Describe the message that rlxMessageRecv() would take, without waiting for one or taking it.

@@ -1,7 +1,5 @@
 /* Tuning files, and predictions for jobs that are not at hand. docs/tuning.md has the file's
- * format.
- *
- * Set a struct's `size` to its sizeof before passing it. */
+ * format. */
 #ifndef RLX_TUNE_H
 #define RLX_TUNE_H
 
@@ -19,6 +17,7 @@ typedef struct {
 
 /** What the cost model knows of a machine. A rate is from 0.0001 to 1000000, or 0 if not given. */
 typedef struct {
+    size_t size;
     double call;            /**< Microseconds for a call that moves nothing. */
     double reduce;          /**< GB/s of a reduction's sources. */
     rlxLinkRates_t local;   /**< Its bandwidth is for all that one rank sends and receives. */
@@ -27,6 +26,7 @@ typedef struct {
 
 /** From `bytes` up to the collective's next choice, use `algorithm`; "auto" is the cost model. */
 typedef struct {
+    size_t size; /**< The same throughout a list. */
     rlxCollective_t collective;
     size_t bytes;
     const char *algorithm;
@@ -34,9 +34,9 @@ typedef struct {
 
 typedef struct {
     size_t size;
-    rlxRates_t rates;
-    const rlxChoice_t *choices; /**< Each collective's in rising order of size. */
+    const rlxRates_t *rates; /**< Or NULL. */
     int nchoices;
+    const rlxChoice_t *choices; /**< Each collective's in rising order of `bytes`. */
 } rlxTuning_t;
 
 /** Record `tuning` in the file at `path`, for the topology that `comm` has on this kind of memory.
@@ -56,10 +56,11 @@ typedef struct {
     size_t size;
     int nodes, ranksPerNode;
     rlxMemKind_t kind;
-    rlxRates_t rates; /**< Those that are given override RLX_TUNE_FILE's and the built-in ones. */
+    const rlxRates_t *rates; /**< Or NULL. They override RLX_TUNE_FILE's and the built-in ones. */
 } rlxJob_t;
 
-/** rlxGetPlan() for `job`. `rates` may be NULL, or gets those that were used. */
+/** What rlxCommGetPlan() would give in `job`. It needs no GPU. `rates` may be NULL, or gets those
+ * that were used. */
 RLX_API rlxResult_t rlxJobGetPlan(const rlxJob_t *job, rlxCollective_t collective, size_t bytes,
                                   rlxPlan_t *plan, rlxRates_t *rates);
 

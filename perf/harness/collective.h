@@ -43,7 +43,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    rlxCollective_t plan; /* rlxCollMax if the planner has no part in it */
+    rlxCollective_t plan; /* rlxMaxCollective if the planner has no part in it */
     perf_shape send, recv;
     bool reduces, no_in_place;
     bool mpi_in_place_differs; /* MPI puts its result elsewhere, so that is not checked */

@@ -29,7 +29,7 @@ static const char *show_plan(const perf_worker *w, size_t bytes)
     const rlxMemKind_t kind = w->ngpus ? rlxMemDevice : rlxMemHost;
     rlxPlan_t plan = {.size = sizeof plan};
 
-    if (!w->options->show_plan || w->collective->plan == rlxCollMax)
+    if (!w->options->show_plan || w->collective->plan == rlxMaxCollective)
         return NULL;
     perf_require(rlxCommGetPlan(comm, w->collective->plan, bytes, kind, &plan), comm);
     perf_table_plan(w, bytes, &plan);

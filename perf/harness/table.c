@@ -43,7 +43,7 @@ static void print_caveats(const perf_results *r)
                o->share_gpu ? " and a stream" : "");
     if (c->no_in_place)
         printf("# There is no in-place form: those columns time the out-of-place call again.\n");
-    if (o->show_plan && c->plan == rlxCollMax)
+    if (o->show_plan && c->plan == rlxMaxCollective)
         printf("# There is no plan to show: a message goes straight to its peer.\n");
     if (o->rewrite)
         printf("# Times include overwriting the input before each call.\n");

@@ -9,7 +9,7 @@ import ctypes
 import enum
 import functools
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_double, c_int, c_longlong, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +67,11 @@ class Config(ctypes.Structure):
         ("maxCTAs", c_int),
         ("p2pDisable", c_int),
         ("zeroCopy", c_int),
-        ("hostBuffBytes", c_int),
-        ("deviceBuffBytes", c_int),
-        ("workBuffBytes", c_int),
-        ("netBuffBytes", c_int),
-        ("heapBytes", c_longlong),
+        ("hostBuffBytes", c_int64),
+        ("deviceBuffBytes", c_int64),
+        ("workBuffBytes", c_int64),
+        ("netBuffBytes", c_int64),
+        ("heapBytes", c_int64),
         ("tuneFile", c_char_p),
         ("cancel", POINTER(ctypes.c_ulonglong)),
     ]

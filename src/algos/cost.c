@@ -6,9 +6,9 @@
 /* The host's own are fitted to measurements. The others are typical of NVLink, of PCIe 4, and of
  * TCP at 25 Gbit/s from a CPU and 100 Gbit/s from a node of GPUs. They have not been measured. */
 static const rlxRates_t built_in[] = {
-    [RLX_FABRIC_HOST] = {0.05, 150, {0.25, 0.13, 8}, {2, 5, 3}},
-    [RLX_FABRIC_GPU_PEER] = {3, 1500, {1.2, 0.3, 300}, {2, 5, 12}},
-    [RLX_FABRIC_GPU_PINNED] = {3, 1500, {3, 0.8, 24}, {2, 5, 12}},
+    [RLX_FABRIC_HOST] = {sizeof(rlxRates_t), 0.05, 150, {0.25, 0.13, 8}, {2, 5, 3}},
+    [RLX_FABRIC_GPU_PEER] = {sizeof(rlxRates_t), 3, 1500, {1.2, 0.3, 300}, {2, 5, 12}},
+    [RLX_FABRIC_GPU_PINNED] = {sizeof(rlxRates_t), 3, 1500, {3, 0.8, 24}, {2, 5, 12}},
 };
 
 /* Between the nodes of one machine; fitted to TCP over virtual Ethernet. */

@@ -454,7 +454,8 @@ static rlxResult_t splice(const char *old, size_t old_bytes, const rlx_tuning *p
 
     fwrite(old, 1, start, out);
     write_shape(out, shape);
-    write_rates(out, &news->rates);
+    if (news->rates)
+        write_rates(out, news->rates);
     write_choices(out, news, replaced);
     fputs(replaced ? "" : "\n", out);
     fwrite(old + end, 1, old_bytes - end, out);

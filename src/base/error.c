@@ -155,6 +155,8 @@ const char *rlxGetErrorString(rlxResult_t result)
         return "aborted";
     case rlxUnsupported:
         return "not supported";
+    case rlxMaxResult:
+        break;
     }
     return "unknown result";
 }

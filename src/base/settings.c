@@ -3,11 +3,11 @@
 #include "base/error.h"
 #include "base/link.h"
 #include "base/log.h"
+#include "base/sized.h"
 
 #include <ctype.h>
 #include <math.h>
 #include <pthread.h>
-#include <rlx/net.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,19 +15,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-typedef enum {
-    FLAG,
-    NUMBER,
-    SIZE,
-    LARGE_SIZE,
-    SECONDS,
-    LEVEL,
-    DEVICE,
-    NETWORK,
-    WORD,
-    TEXT,
-    SECRET
-} value_kind;
+typedef enum { FLAG, NUMBER, SIZE, SECONDS, LEVEL, DEVICE, NETWORK, WORD, TEXT, SECRET } value_kind;
 
 typedef struct {
     const char *name;
@@ -89,7 +77,7 @@ static const setting table[] = {
      .max = 1024 * MIB,
      .help = "Pinned memory that describes large groups to the GPU, about 90 bytes a call. A graph "
              "holds its share until it is destroyed."},
-    {"RLX_HEAP_SIZE", "1T", AT(heap_bytes), FIELD(heapBytes), .kind = LARGE_SIZE, .shared = true,
+    {"RLX_HEAP_SIZE", "1T", AT(heap_bytes), FIELD(heapBytes), .kind = SIZE, .shared = true,
      .min = 1, .max = MIB * MIB,
      .help = "The most that a rank's symmetric heap grows to, on the host and on the GPU each. It "
              "grows in multiples of 2 MiB."},
@@ -123,8 +111,6 @@ static bool is_text(const setting *s)
     return s->kind == NETWORK || s->kind == WORD || s->kind == TEXT || s->kind == SECRET;
 }
 
-static bool is_size(const setting *s) { return s->kind == SIZE || s->kind == LARGE_SIZE; }
-
 static void describe_values(const setting *s, char *out, size_t room)
 {
     if (s->kind == NETWORK)
@@ -139,9 +125,9 @@ static void describe_values(const setting *s, char *out, size_t room)
         snprintf(out, room, "auto, none or a CUDA ordinal");
     else if (s->kind == SECONDS)
         snprintf(out, room, "never, or seconds from %g to %.0f", s->min, s->max);
-    else if (is_size(s))
+    else if (s->kind == SIZE)
         snprintf(out, room, "a size such as 64K or 4MiB, from %.0f bytes to 1%c", s->min,
-                 s->kind == SIZE ? 'G' : 'T');
+                 s->max < MIB * MIB ? 'G' : 'T');
     else
         snprintf(out, room, "a whole number from %.0f to %.0f", s->min, s->max);
 }
@@ -229,20 +215,20 @@ static bool parse_number(const setting *s, const char *text, double *value)
         return true;
     }
     const char *rest = "";
-    if (is_size(s) ? !rlx_parse_size(text, value) : !rlx_parse_decimal(text, value, &rest))
+    if (s->kind == SIZE ? !rlx_parse_size(text, value) : !rlx_parse_decimal(text, value, &rest))
         return false;
     if (*rest && !(s->kind == SECONDS && strcasecmp(rest, "s") == 0))
         return false;
     if (*value < s->min || *value > s->max)
         return false;
-    return is_size(s) || s->kind == SECONDS || *value == (int)*value;
+    return s->kind == SIZE || s->kind == SECONDS || *value == (int)*value;
 }
 
 static double load_number(const setting *s, const void *at)
 {
     if (s->kind == SECONDS)
         return *(const double *)at;
-    return s->kind == LARGE_SIZE ? (double)*(const long long *)at : *(const int *)at;
+    return s->kind == SIZE ? (double)*(const int64_t *)at : *(const int *)at;
 }
 
 static void store_number(const setting *s, rlx_settings *settings, double value)
@@ -250,8 +236,8 @@ static void store_number(const setting *s, rlx_settings *settings, double value)
     void *member = (char *)settings + s->offset;
     if (s->kind == SECONDS)
         *(double *)member = value;
-    else if (s->kind == LARGE_SIZE)
-        *(long long *)member = (long long)value;
+    else if (s->kind == SIZE)
+        *(int64_t *)member = (int64_t)value;
     else
         *(int *)member = (int)value;
 }
@@ -385,10 +371,12 @@ static rlxResult_t configure(const setting *s, rlx_settings *settings, const voi
     return rlxSuccess;
 }
 
-static rlxResult_t adopt_network(rlx_settings *settings, const rlxNet_t *net)
+static rlxResult_t adopt_network(rlx_settings *settings, const rlxNet_t *given)
 {
-    if (net->size < sizeof *net)
-        return RLX_REFUSE("config.network->size is %zu: set it to the struct's size", net->size);
+    RLX_TRY(rlx_sized_check("config", "network", given, RLX_FIRST_SIZE(given)));
+    rlxNet_t *net = &settings->network;
+    net->size = sizeof *net;
+    rlx_sized_copy(net, given);
     if (!net->name || !net->open || !net->connect || !net->registerMemory || !net->send ||
         !net->progress || !net->close)
         return RLX_REFUSE("config.network needs a name, and all its functions from open to close");
@@ -398,19 +386,13 @@ static rlxResult_t adopt_network(rlx_settings *settings, const rlxNet_t *net)
 
 rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *config)
 {
-    /* The struct only grows; this is where the first release's ends. */
-    const size_t least = offsetof(rlxConfig_t, heapBytes) + sizeof config->heapBytes;
-    if (!config)
-        return rlxSuccess;
-    if (config->size < least || config->size > 4096)
-        return RLX_REFUSE("config.size is %zu: start from RLX_CONFIG_INITIALIZER", config->size);
     FOR_EACH_SETTING(s)
     {
-        if (s->field && s->field_offset < config->size)
+        if (s->field)
             RLX_TRY(configure(s, settings, (const char *)config + s->field_offset));
     }
-    if (config->network || config->net)
-        settings->network = config->network;
+    if (config->net)
+        settings->network = (rlxNet_t){0};
     return config->network ? adopt_network(settings, config->network) : rlxSuccess;
 }
 

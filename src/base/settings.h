@@ -3,6 +3,7 @@
 #define RLX_BASE_SETTINGS_H
 
 #include <rlx/info.h>
+#include <rlx/net.h>
 #include <stdbool.h>
 
 #define RLX_MAX_RANKS 32768
@@ -17,11 +18,10 @@ typedef struct {
     int max_ctas;
     int p2p_disable;
     int zero_copy;
-    int host_bytes, device_bytes, work_bytes, net_bytes;
-    long long heap_bytes;
+    int64_t host_bytes, device_bytes, work_bytes, net_bytes, heap_bytes;
     int rank, nranks;          /* -1 if unset */
     double timeout, heartbeat; /* INFINITY for never */
-    const rlxNet_t *network;   /* the caller's own, or NULL */
+    rlxNet_t network;          /* the caller's own, or all zeros */
     char net[RLX_SETTING_TEXT];
     char trace[RLX_SETTING_TEXT];
     char algo[RLX_SETTING_TEXT];
@@ -35,7 +35,7 @@ typedef struct {
 /* Reads the environment over the defaults, and sets the log level. */
 rlxResult_t rlx_settings_load(rlx_settings *settings);
 
-/* Overrides settings with the fields that `config`, which may be NULL, has set. */
+/* Overrides settings with the fields that `config` has set. It has this library's size. */
 rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *config);
 
 /* The settings that shape schedules and links, which all ranks must share. */

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/sized.h"
 #include "host/group.h"
 #include "host/observe/trace.h"
 #include "host/rma/station.h"
@@ -234,10 +235,10 @@ const char *rlxGetLastError(rlxComm_t comm)
 
 rlxResult_t rlxGetLastErrorDetails(rlxComm_t comm, rlxErrorDetails_t *details)
 {
-    RLX_NEED(details);
-    if (details->size < sizeof *details)
-        return RLX_REFUSE("%s: set details->size to the struct's size", __func__);
-    rlx_error_explain(failure_of(comm), details);
+    rlxErrorDetails_t own = {.size = sizeof own};
+    RLX_TRY(RLX_SIZED_CHECK(__func__, details));
+    rlx_error_explain(failure_of(comm), &own);
+    rlx_sized_copy(details, &own);
     return rlxSuccess;
 }
 

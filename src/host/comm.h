@@ -2,6 +2,7 @@
 #ifndef RLX_HOST_COMM_H
 #define RLX_HOST_COMM_H
 
+#include "host/arguments.h"
 #include "host/gpu.h"
 #include "host/memory.h"
 #include "host/operators.h"
@@ -152,14 +153,6 @@ RLX_INLINE unsigned rlx_memory_region(rlxComm_t comm, rlxMemKind_t kind, uint64_
         return region;
     return ordinary && rlx_memory_is_registered(&comm->memory, at, bytes) ? RLX_REGION_REGISTERED
                                                                           : RLX_REGION_PRIVATE;
-}
-
-static inline rlxResult_t rlx_check_type(rlxDataType_t type, const char *function)
-{
-    return (unsigned)type < rlxNumTypes
-               ? rlxSuccess
-               : RLX_REFUSE_AS(rlxErrorUnsupportedType, "%s: unknown data type %d", function,
-                               (int)type);
 }
 
 #endif

@@ -1,12 +1,13 @@
 #include "host/group.h"
 
+#include "base/sized.h"
 #include "host/comm.h"
 #include "host/observe/trace.h"
 #include "host/rma/station.h"
+#include "host/tuning/calls.h"
 
 #include <math.h>
 #include <pthread.h>
-#include <string.h>
 
 #define MAX_CALLS 1000000
 
@@ -350,26 +351,13 @@ rlxResult_t rlxGroupEndWait(rlxWork_t *work, double seconds)
     return result;
 }
 
-static rlxResult_t estimate(const group *g, float *microseconds)
+static void estimate(const group *g, rlxSimInfo_t *info)
 {
-    *microseconds = 0;
-    for (size_t i = 0; i < g->comms.count; i++) {
-        double sum = 0;
-        for (const rlx_task *task = g->tasks.at; task < g->tasks.at + g->tasks.count; task++) {
-            const rlxCollective_t collective = rlx_calls[task->kind].collective;
-            rlxPlan_t plan = {.size = sizeof plan};
-            if (task->comm != g->comms.at[i] || rlx_is_p2p(task->kind))
-                continue;
-            RLX_TRY(rlxCommGetPlan(task->comm, collective, task->total,
-                                   on_host(task) ? rlxMemHost : rlxMemDevice, &plan));
-            for (int a = 0; a < plan.ncandidates; a++)
-                if (strcmp(rlxGetAlgorithmName(collective, a), plan.algorithm) == 0)
-                    sum += plan.microseconds[a];
-        }
-        if (sum > *microseconds)
-            *microseconds = (float)sum;
-    }
-    return rlxSuccess;
+    double longest = 0;
+    for (size_t i = 0; i < g->comms.count; i++)
+        longest =
+            fmax(longest, rlx_estimate_collectives(g->comms.at[i], g->tasks.at, g->tasks.count));
+    rlx_sized_copy(info, &(rlxSimInfo_t){sizeof *info, (float)longest});
 }
 
 /* The calls are dropped in the way that a refused one drops them. */
@@ -377,10 +365,10 @@ rlxResult_t rlxGroupSimulateEnd(rlxSimInfo_t *info)
 {
     static const rlx_error dropped = {rlxInvalidUsage, {0}, "the group was only simulated"};
     group *g = rlx_open_group;
-    if (info && info->size < sizeof *info)
-        return RLX_REFUSE("%s: start info from RLX_SIM_INFO_INITIALIZER", __func__);
+    if (info)
+        RLX_TRY(RLX_SIZED_CHECK(__func__, info));
     if (info && g && g->depth == 1 && g->refusal.result == rlxSuccess)
-        rlx_group_note(estimate(g, &info->estimatedTime));
+        estimate(g, info);
     if (!g || g->depth > 1 || rlx_in_callback || g->refusal.result != rlxSuccess)
         return end(__func__, NULL, 0);
     g->refusal = dropped;

@@ -1,9 +1,13 @@
-/* <rlx/info.h>, and the other calls that need no communicator. */
+/* The queries that need no communicator. */
 #include "algos/algorithm.h"
-#include "host/comm.h"
+#include "algos/planner.h"
+#include "base/error.h"
+#include "base/sized.h"
 #include "host/fold/fold.h"
+#include "host/gpu.h"
 #include "transport/net/builtin.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -35,14 +39,6 @@ const char *rlxGetBuildInfo(void)
     return build_info;
 }
 
-/* A later release's structs may be longer, never shorter. */
-#define CHECK_STRUCT(pointer)                                                                      \
-    do {                                                                                           \
-        RLX_NEED(pointer);                                                                         \
-        if ((pointer)->size < sizeof *(pointer))                                                   \
-            return RLX_REFUSE("%s: set %s->size to the struct's size", __func__, #pointer);        \
-    } while (0)
-
 rlxResult_t rlxGetDeviceCount(int *count)
 {
     const char *why = "";
@@ -53,8 +49,11 @@ rlxResult_t rlxGetDeviceCount(int *count)
 
 rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info)
 {
-    CHECK_STRUCT(info);
-    return rlx_gpu_describe(device, info);
+    rlxDeviceInfo_t own = {.size = sizeof own};
+    RLX_TRY(RLX_SIZED_CHECK(__func__, info));
+    RLX_TRY(rlx_gpu_describe(device, &own));
+    rlx_sized_copy(info, &own);
+    return rlxSuccess;
 }
 
 rlxResult_t rlxGetUcxVersion(const char **version)
@@ -76,15 +75,17 @@ rlxResult_t rlxGetSettingCount(int *count)
 rlxResult_t rlxGetSettingInfo(int index, rlxSettingInfo_t *info)
 {
     rlx_settings settings;
-    CHECK_STRUCT(info);
+    rlxSettingInfo_t own = {.size = sizeof own};
+    RLX_TRY(RLX_SIZED_CHECK(__func__, info));
     if (index < 0 || index >= rlx_settings_count())
         return RLX_REFUSE("rlxGetSettingInfo: there is no setting number %d", index);
 
-    const rlxResult_t result = rlx_settings_describe(index, info, &settings);
-    if (strcmp(info->name, "RLX_ALGO") != 0)
-        return result;
-    rlx_algorithm_list(info->accepts, sizeof info->accepts);
-    return result != rlxSuccess ? result : rlx_planner_check(&settings);
+    const rlxResult_t result = rlx_settings_describe(index, &own, &settings);
+    const bool is_algo = strcmp(own.name, "RLX_ALGO") == 0;
+    if (is_algo)
+        rlx_algorithm_list(own.accepts, sizeof own.accepts);
+    rlx_sized_copy(info, &own);
+    return is_algo && result == rlxSuccess ? rlx_planner_check(&settings) : result;
 }
 
 const char *rlxGetCollectiveName(rlxCollective_t collective)
@@ -97,16 +98,4 @@ const char *rlxGetAlgorithmName(rlxCollective_t collective, int index)
     const rlx_algorithm *algorithm =
         rlxGetCollectiveName(collective) && index >= 0 ? rlx_algorithm_at(collective, index) : NULL;
     return algorithm ? algorithm->name : NULL;
-}
-
-rlxResult_t rlxCommGetPlan(rlxComm_t comm, rlxCollective_t collective, size_t bytes,
-                           rlxMemKind_t kind, rlxPlan_t *plan)
-{
-    const rlx_topology *topology;
-    RLX_ENTER(comm);
-    RLX_TRY(rlx_check_collective(__func__, collective));
-    CHECK_STRUCT(plan);
-    RLX_TRY(rlx_comm_topology(comm, __func__, kind, &topology));
-    rlx_planner_choose(topology, &comm->settings, (rlx_call_kind)collective, bytes, plan);
-    return rlxSuccess;
 }

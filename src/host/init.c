@@ -1,6 +1,7 @@
 #include "host/init.h"
 
 #include "base/log.h"
+#include "base/sized.h"
 #include "base/thread.h"
 #include "host/comm.h"
 #include "host/group.h"
@@ -168,9 +169,13 @@ static rlxResult_t prepare(rlx_init *init, const char *function, const rlxConfig
         return RLX_REFUSE("%s: the pointer for the new communicator is NULL", function);
     *init->out = NULL;
     RLX_TRY(rlx_comm_check_room(1));
-    RLX_TRY(rlx_settings_configure(&init->settings, config));
+    rlxConfig_t own = RLX_CONFIG_INITIALIZER;
+    if (config)
+        RLX_TRY(RLX_SIZED_READ(function, &own, config));
+    RLX_TRY(rlx_settings_configure(&init->settings, &own));
+    init->cancel = init->parent ? NULL : (const _Atomic uint64_t *)own.cancel;
     RLX_TRY(rlx_planner_check(&init->settings));
-    if (init->parent && (!config || config->device == RLX_CONFIG_UNDEF_INT)) {
+    if (init->parent && own.device == RLX_CONFIG_UNDEF_INT) {
         init->binding = init->parent->binding;
         return rlxSuccess;
     }
@@ -188,10 +193,7 @@ static rlxResult_t prepare_join(rlx_init *init, const char *function, const rlxC
     if (init->rank < 0 || init->rank >= init->nranks)
         return RLX_REFUSE_AS(rlxErrorRank, "%s: rank %d is out of range for %d ranks", function,
                              init->rank, init->nranks);
-    RLX_TRY(prepare(init, function, config));
-    if (config && config->size > offsetof(rlxConfig_t, cancel))
-        init->cancel = (const _Atomic uint64_t *)config->cancel;
-    return rlxSuccess;
+    return prepare(init, function, config);
 }
 
 rlxResult_t rlxGetUniqueId(rlxUniqueId *id)

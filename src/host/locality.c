@@ -1,5 +1,6 @@
 /* rlxGetPlacement(). */
 #include "base/error.h"
+#include "base/sized.h"
 #include "host/gpu.h"
 #include "transport/machine/placement.h"
 
@@ -9,9 +10,7 @@ rlxResult_t rlxGetPlacement(int device, rlxPlacement_t *placement)
 {
     rlx_settings settings;
     rlxDeviceInfo_t exists;
-    RLX_NEED(placement);
-    if (placement->size < sizeof *placement)
-        return RLX_REFUSE("%s: set placement->size to the struct's size", __func__);
+    RLX_TRY(RLX_SIZED_CHECK(__func__, placement));
     RLX_TRY(rlx_settings_load(&settings));
     if (device != RLX_DEVICE_NONE)
         RLX_TRY(rlx_gpu_describe(device, &exists));
@@ -21,10 +20,10 @@ rlxResult_t rlxGetPlacement(int device, rlxPlacement_t *placement)
     rlx_placement found = rlx_placement_anywhere(&here);
     rlx_placement_locate(&found, machine, &here);
     RLX_TRY(rlx_placement_choose_devices(&found, &here, 1, settings.ifname));
-    placement->source = machine->source;
-    placement->position = found.parts[rlxMemDevice];
-    placement->numaNode = found.numa[rlxMemDevice];
-    snprintf(placement->interfaceName, sizeof placement->interfaceName, "%s", found.interface.text);
-    snprintf(placement->rdmaPort, sizeof placement->rdmaPort, "%s", found.port.text);
+    rlxPlacement_t own = {sizeof own, machine->source, .position = found.parts[rlxMemDevice],
+                          .numaNode = found.numa[rlxMemDevice]};
+    snprintf(own.interfaceName, sizeof own.interfaceName, "%s", found.interface.text);
+    snprintf(own.rdmaPort, sizeof own.rdmaPort, "%s", found.port.text);
+    rlx_sized_copy(placement, &own);
     return rlxSuccess;
 }

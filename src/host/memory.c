@@ -95,8 +95,7 @@ static rlxResult_t plan(void **ptr, request *r, uint64_t *growth, rlxComm_t comm
 {
     if (!ptr)
         return RLX_REFUSE("rlxSymAlloc: ptr is NULL");
-    if (r->kind != rlxMemHost && r->kind != rlxMemDevice)
-        return RLX_REFUSE("rlxSymAlloc: %d is neither rlxMemHost nor rlxMemDevice", (int)r->kind);
+    RLX_TRY(rlx_check_memory_kind(r->kind, "rlxSymAlloc"));
     if (r->kind == rlxMemDevice)
         RLX_TRY(rlx_comm_check_gpu(comm, "rlxSymAlloc"));
     return rlx_heap_plan(&comm->memory.heaps[r->kind], "rlxSymAlloc", r->bytes,

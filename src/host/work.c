@@ -41,11 +41,11 @@ static void drop_reference(struct rlxWork *work)
     free(work);
 }
 
-static void call_back(struct rlxWork *work, rlxWorkCallback_t callback, void *arg)
+static void call_back(struct rlxWork *work, rlxWorkCallback_t callback, void *user)
 {
     const bool nested = rlx_in_callback;
     rlx_in_callback = true;
-    callback(rlx_error_raise(&work->error), arg);
+    callback(rlx_error_raise(&work->error), user);
     rlx_in_callback = nested;
 }
 
@@ -63,7 +63,7 @@ static void finish_handle(struct rlxWork *work)
     const rlxWorkCallback_t callback = work->callback;
     pthread_mutex_unlock(&work->lock);
     if (callback)
-        call_back(work, callback, work->callback_arg);
+        call_back(work, callback, work->user);
     atomic_store(&work->finished, true);
     for (size_t i = 0; i < work->nengines; i++)
         atomic_fetch_sub(&work->engines[i]->finishing, 1);
@@ -260,7 +260,7 @@ rlxResult_t rlxWorkWait(rlxWork_t work, double seconds)
     return wait_for(work, seconds < 0 ? INFINITY : rlx_now() + seconds);
 }
 
-rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void *arg)
+rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void *user)
 {
     RLX_NEED(work);
     RLX_NEED(callback);
@@ -268,7 +268,7 @@ rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void 
     const bool taken = work->callback, due = work->callback_due;
     if (!taken) {
         work->callback = callback;
-        work->callback_arg = arg;
+        work->user = user;
     }
     pthread_mutex_unlock(&work->lock);
 
@@ -276,7 +276,7 @@ rlxResult_t rlxWorkSetCallback(rlxWork_t work, rlxWorkCallback_t callback, void 
         return RLX_BLAME(rlxInvalidUsage, rlxErrorWork, RLX_NO_RANK,
                          "rlxWorkSetCallback: the work already has a callback");
     if (due)
-        call_back(work, callback, arg);
+        call_back(work, callback, user);
     return rlxSuccess;
 }
 

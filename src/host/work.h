@@ -20,7 +20,7 @@ struct rlxWork {
     atomic_int references; /* the handle, and the tasks together; 0 without a handle */
     bool callback_due;
     rlxWorkCallback_t callback;
-    void *callback_arg;
+    void *user;
 };
 
 /* For a work that lives on its caller's stack. */

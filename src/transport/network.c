@@ -15,7 +15,7 @@ typedef struct {
 static rlxResult_t fill_card(card *mine, const rlx_settings *settings, int rank)
 {
     const char *why = "";
-    if (!settings->network && strcmp(settings->net, "tcp") != 0) {
+    if (!settings->network.size && strcmp(settings->net, "tcp") != 0) {
         if (rlx_net_ucx(&why))
             snprintf(mine->ucx_version, sizeof mine->ucx_version, "%s", rlx_net_ucx_version());
         else if (strcmp(settings->net, "ucx") == 0)
@@ -31,7 +31,7 @@ static rlxResult_t choose(rlx_network *network, const card *cards, const rlx_set
 {
     const int nranks = network->setup.nranks;
     const char *why;
-    network->api = settings->network ? settings->network : &rlx_net_tcp;
+    network->api = settings->network.size ? &settings->network : &rlx_net_tcp;
     for (int rank = 0; rank < nranks; rank++)
         if (!*cards[rank].ucx_version)
             return rlxSuccess;

@@ -1,6 +1,8 @@
 /* What an all-reduce costs, by the simulated GPU's counters. docs/gpu-testing.md has the table. */
 #include "support/call.h"
 
+#include <rlx/tune.h>
+
 #include <array>
 #include <simgpu.h>
 
@@ -110,7 +112,8 @@ TEST(Counted, LargeSymmetricBuffersAreReadOnceAndWrittenOnce)
     for (const int n : {2, 4, 8}) {
         rlxPlan_t plan = {};
         plan.size = sizeof plan;
-        ok(rlxGetPlan(1, n, rlxCollAllReduce, 256 << 20, rlxMemDevice, &plan));
+        const rlxJob_t job = {sizeof job, 1, n, rlxMemDevice, nullptr};
+        ok(rlxJobGetPlan(&job, rlxCollAllReduce, 256 << 20, &plan, nullptr));
         Shape shape(n, Side::device);
         shape.fused = shape.symmetric = true;
         shape.memory = 1 << 20;

@@ -1,6 +1,7 @@
 /* One rank of a job that the tests watch through its trace and its counters.
  *
  * Usage: observed SCENE [THREAD_NAME]. It is in C because Python cannot load a sanitized librlx. */
+#include <inttypes.h>
 #include <pthread.h>
 #include <rlx/info.h>
 #include <signal.h>
@@ -143,8 +144,8 @@ static void traffic(void)
     for (int peer = 0; peer < nranks; peer++) {
         rlxTraffic_t t = {.size = sizeof t};
         MUST(rlxCommGetTraffic(comm, peer, rlxMemHost, &t));
-        printf("%s|%llu|%llu|%llu|%llu|%f\n", t.link, t.bytesSent, t.bytesReceived, t.slotsSent,
-               t.slotsReceived, t.secondsWaited);
+        printf("%s|%" PRIu64 "|%" PRIu64 "|%" PRIu64 "|%" PRIu64 "|%f\n", t.link, t.bytesSent,
+               t.bytesReceived, t.slotsSent, t.slotsReceived, t.secondsWaited);
     }
     MUST(rlxCommPrintTraffic(comm, NULL, 0, NULL));
 }

@@ -30,7 +30,7 @@ static void show(const char *name, rlxComm_t *comms, int n)
 {
     static int data[MAX_RANKS][COUNT];
     rlxPlan_t plan = {.size = sizeof plan};
-    rlxRates_t rates;
+    rlxRates_t rates = {.size = sizeof rates};
 
     require(rlxGroupStart());
     for (int rank = 0; rank < n; rank++) {
@@ -83,8 +83,9 @@ int main(int argc, char **argv)
     rlxComm_t world[MAX_RANKS] = {0};
     const int n = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 0;
     const char *file = getenv("RLX_TUNE_FILE");
-    const rlxChoice_t choice = {rlxCollAllReduce, 1024, "tree"};
-    const rlxTuning_t tuning = {sizeof tuning, {.local = {.bandwidth = 7.25}}, &choice, 1};
+    const rlxChoice_t choice = {sizeof choice, rlxCollAllReduce, 1024, "tree"};
+    const rlxRates_t rates = {sizeof rates, .local = {.bandwidth = 7.25}};
+    const rlxTuning_t tuning = {sizeof tuning, &rates, 1, &choice};
 
     if (n < 1 || n > MAX_RANKS)
         return 2;

@@ -13,6 +13,8 @@ endif()
 rlx_add_test(project.headers LABELS heavy ENV ${env}
              COMMAND ${here}/headers.sh ${PROJECT_SOURCE_DIR}/include ${mpi_includes})
 
+rlx_add_test(project.abi ENV ${env} COMMAND ${here}/abi.sh ${PROJECT_SOURCE_DIR}/include)
+
 # A sanitized library has other symbols and dependencies, and plain programs cannot load it.
 if(NOT RLX_SANITIZE)
   rlx_add_test(project.library ENV ${env}

@@ -76,7 +76,7 @@ private:
 const testing::Environment *const mpi_network = testing::AddGlobalTestEnvironment(new MpiNetwork);
 #endif
 
-void default_to(int &field, int value)
+template <class T> void default_to(T &field, int value)
 {
     if (field == RLX_CONFIG_UNDEF_INT)
         field = value;

@@ -182,20 +182,20 @@ TEST_F(Settings, FromAConfigBeatTheEnvironment)
     EXPECT_EQ(s.net_bytes, 3000);
     EXPECT_EQ(s.heap_bytes, 1LL << 35);
     EXPECT_EQ(s.timeout, 0.5);
-    EXPECT_EQ((std::vector{s.device, s.reproducible, s.max_ctas, s.p2p_disable, s.zero_copy,
-                           s.host_bytes, s.device_bytes, s.work_bytes}),
-              (std::vector{RLX_DEVICE_NONE, 1, 2, 1, 0, 1000, 2000, 70000}));
+    EXPECT_EQ((std::vector<int64_t>{s.device, s.reproducible, s.max_ctas, s.p2p_disable,
+                                    s.zero_copy, s.host_bytes, s.device_bytes, s.work_bytes}),
+              (std::vector<int64_t>{RLX_DEVICE_NONE, 1, 2, 1, 0, 1000, 2000, 70000}));
 }
 
 TEST_F(Settings, RefuseABadConfigByItsField)
 {
     const rlxConfig_t plain = RLX_CONFIG_INITIALIZER;
     rlxConfig_t bad[] = {plain, plain, plain, plain};
-    bad[0].size = 8;
+    bad[0].hostBuffBytes = (1LL << 32) + 4096;
     bad[1].timeout = NAN;
     bad[2].reproducible = 2;
     bad[3].device = -2;
-    EXPECT_TRUE(has(refusal_of(bad[0]), "RLX_CONFIG_INITIALIZER"));
+    EXPECT_TRUE(has(refusal_of(bad[0]), "config.hostBuffBytes"));
     EXPECT_TRUE(has(refusal_of(bad[1]), "config.timeout"));
     EXPECT_EQ(refusal_of(bad[2]), "config.reproducible is \"2\", but takes 0 or 1");
     EXPECT_TRUE(has(refusal_of(bad[3]), "config.device"));

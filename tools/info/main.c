@@ -64,10 +64,10 @@ static bool parse_query(int key, plan_query *q)
         q->simulates = true;
         return true;
     case 'L':
-        q->job.rates.local = parse_link("--local", optarg);
+        q->rates.local = parse_link("--local", optarg);
         return true;
     case 'N':
-        q->job.rates.network = parse_link("--network", optarg);
+        q->rates.network = parse_link("--network", optarg);
         return true;
     case 'b':
         q->min_bytes = parse_size("--min-bytes", optarg);
@@ -100,6 +100,7 @@ static request parse(int argc, char **argv)
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
     request r = {.query = {.job = {sizeof(rlxJob_t), .nodes = 1, .ranksPerNode = 8},
+                           .rates = {.size = sizeof(rlxRates_t)},
                            .min_bytes = 8,
                            .max_bytes = 1 << 30}};
 
@@ -154,6 +155,7 @@ static rlxResult_t answer(request *r)
     }
     if (!r->has_kind && rlxGetDeviceCount(&gpus) == rlxSuccess && gpus > 0)
         r->query.job.kind = rlxMemDevice;
+    r->query.job.rates = &r->query.rates;
     return print_plan(&r->query);
 }
 

@@ -96,7 +96,7 @@ static rlxResult_t print_model(const plan_query *q, table *t)
 {
     for (size_t bytes = q->min_bytes; bytes <= q->max_bytes; bytes *= q->factor) {
         rlxPlan_t plan = {.size = sizeof plan};
-        rlxRates_t rates;
+        rlxRates_t rates = {.size = sizeof rates};
         const rlxResult_t result = rlxJobGetPlan(&q->job, q->collective, bytes, &plan, &rates);
 
         if (result != rlxSuccess)

@@ -15,6 +15,7 @@ rlxResult_t print_settings_markdown(void);
 typedef struct {
     rlxCollective_t collective;
     rlxJob_t job;
+    rlxRates_t rates; /* those of the flags, for `job` */
     size_t min_bytes, max_bytes;
     int factor;
     bool simulates;

@@ -149,11 +149,12 @@ static int list_choices(const bench *b, rlxCollective_t c, const row *rows, int 
             continue;
         const size_t first = b->options->min_bytes <= 8 ? 0 : rows[i].bytes;
         current = rows[i].best;
-        choices[made++] = (rlxChoice_t){c, i ? (rows[i - 1].bytes + rows[i].bytes) / 2 : first,
-                                        rlxGetAlgorithmName(c, current)};
+        choices[made++] =
+            (rlxChoice_t){sizeof *choices, c, i ? (rows[i - 1].bytes + rows[i].bytes) / 2 : first,
+                          rlxGetAlgorithmName(c, current)};
     }
     if (count)
-        choices[made++] = (rlxChoice_t){c, 2 * rows[count - 1].bytes, "auto"};
+        choices[made++] = (rlxChoice_t){sizeof *choices, c, 2 * rows[count - 1].bytes, "auto"};
     return made;
 }
 

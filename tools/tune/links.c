@@ -105,7 +105,7 @@ static bool find_pair(const bench *b, bool together, int *one, int *other)
 
 rlxRates_t measure_links(const bench *b)
 {
-    rlxRates_t rates = {.call = measure_call(b)};
+    rlxRates_t rates = {sizeof rates, .call = measure_call(b)};
     int one, other;
     if (find_pair(b, true, &one, &other))
         rates.local = measure_pair(b, one, other, rates.call, 2);

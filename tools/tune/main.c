@@ -149,12 +149,12 @@ static void tune(bench b, rlxComm_t planner)
     if (output && b.rank == 0)
         require(rlxCommSaveTuning(b.comm, b.kind, NULL, output), NULL);
     open_buffers(&b);
-    tuning.rates = measure_links(&b);
+    const rlxRates_t rates = measure_links(&b);
+    tuning.rates = &rates;
     if (b.rank == 0) {
         printf("# %d ranks on %s memory; a call alone takes %.3g us\n", b.nranks,
-               b.kind == rlxMemHost ? "host" : "device", tuning.rates.call);
-        print_rates(&tuning.rates, tuning.rates.local.latency > 0,
-                    tuning.rates.network.latency > 0);
+               b.kind == rlxMemHost ? "host" : "device", rates.call);
+        print_rates(&rates, rates.local.latency > 0, rates.network.latency > 0);
     }
     const score s = measure_algorithms(&b, planner, choices, &tuning.nchoices);
     close_buffers(&b);
@@ -171,7 +171,7 @@ int main(int argc, char **argv)
 {
     const options o = parse(argc, argv);
     bench b = {.options = &o};
-    rlxRates_t rates;
+    rlxRates_t rates = {.size = sizeof rates};
 
     /* These would decide what is to be measured, and the old file may be for another topology. */
     unsetenv("RLX_TUNE_FILE");

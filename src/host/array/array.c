@@ -177,9 +177,7 @@ static rlxResult_t check_shape(const struct rlxArray *a)
     RLX_TRY(rlx_check_type(a->type, "rlxArrayCreate"));
     if (a->layout != rlxLayoutBlock && a->layout != rlxLayoutCyclic)
         return RLX_REFUSE("rlxArrayCreate: unknown layout %d", (int)a->layout);
-    if (a->kind != rlxMemHost && a->kind != rlxMemDevice)
-        return RLX_REFUSE("rlxArrayCreate: %d is neither rlxMemHost nor rlxMemDevice",
-                          (int)a->kind);
+    RLX_TRY(rlx_check_memory_kind(a->kind, "rlxArrayCreate"));
     if (!a->count || a->count > RLX_MAX_BYTES / rlx_types[a->type].bytes * a->nranks)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
                              "rlxArrayCreate: count is %zu, but takes 1 element to 1 TiB a rank",

@@ -1,4 +1,5 @@
 /* The counters of <rlx/info.h>. */
+#include "base/sized.h"
 #include "host/comm.h"
 #include "host/traffic.h"
 
@@ -16,13 +17,9 @@ static rlxResult_t read_all(rlxComm_t comm, rlxMemKind_t kind, rlx_traffic **by_
 static rlxResult_t get(const char *function, rlxComm_t comm, int peer, rlxMemKind_t kind,
                        rlxTraffic_t *traffic)
 {
-    if (!traffic || traffic->size < sizeof *traffic)
-        return RLX_REFUSE("%s: pass an rlxTraffic_t with `size` set to its size", function);
-    if (peer < 0 || peer >= comm->roster.nranks)
-        return RLX_REFUSE_AS(rlxErrorRank, "%s: peer %d is out of range for %d ranks", function,
-                             peer, comm->roster.nranks);
-    if (kind != rlxMemHost && kind != rlxMemDevice)
-        return RLX_REFUSE("%s: %d is neither rlxMemHost nor rlxMemDevice", function, (int)kind);
+    RLX_TRY(RLX_SIZED_CHECK(function, traffic));
+    RLX_TRY(rlx_comm_check_peer(comm, function, peer));
+    RLX_TRY(rlx_check_memory_kind(kind, function));
     if (kind == rlxMemDevice)
         RLX_TRY(rlx_comm_check_gpu(comm, function));
 
@@ -30,9 +27,10 @@ static rlxResult_t get(const char *function, rlxComm_t comm, int peer, rlxMemKin
     const rlxResult_t result = read_all(comm, kind, &by_rank);
     if (result == rlxSuccess) {
         const rlx_traffic *t = &by_rank[peer];
-        *traffic = (rlxTraffic_t){
-            traffic->size, t->link ? t->link : "self", t->bytes_sent,    t->bytes_received,
+        const rlxTraffic_t own = {
+            sizeof own,    t->link ? t->link : "self", t->bytes_sent,    t->bytes_received,
             t->slots_sent, t->slots_received,          t->seconds_waited};
+        rlx_sized_copy(traffic, &own);
     }
     free(by_rank);
     return result;

@@ -1,5 +1,6 @@
 /* Tagged messages. One that nobody is receiving is kept, up to a limit; past that, its stream
  * waits. */
+#include "base/sized.h"
 #include "host/comm.h"
 #include "host/rma/mailbox.h"
 
@@ -175,32 +176,32 @@ static rlxResult_t check_search(const char *function, int tag, const rlxMessageI
 {
     if (tag < RLX_ANY_TAG)
         return RLX_REFUSE("%s: tag is %d, but takes 0 or more, or RLX_ANY_TAG", function, tag);
-    if (info && info->size < sizeof *info)
-        return RLX_REFUSE("%s: set info->size to the struct's size", function);
-    return rlxSuccess;
+    return info ? RLX_SIZED_CHECK(function, info) : rlxSuccess;
 }
 
 static void describe(const rlx_tagged *letter, rlxMessageInfo_t *info)
 {
+    const rlxMessageInfo_t own = {sizeof own, letter->bytes, letter->sender, letter->tag};
     if (info)
-        *info = (rlxMessageInfo_t){info->size, letter->bytes, letter->sender, letter->tag};
+        rlx_sized_copy(info, &own);
 }
 
-static rlxResult_t receive(rlx_station *s, search *wanted, void *data, size_t room,
+static rlxResult_t receive(rlx_station *s, search *wanted, void *data, size_t capacity,
                            rlxMessageInfo_t *info)
 {
     RLX_TRY(check_search("rlxMessageRecv", wanted->tag, info));
-    if (room && !data)
+    if (capacity && !data)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "rlxMessageRecv: data is NULL");
     RLX_TRY(rlx_station_wait(s, find_letter, wanted, wanted->peer, "a message"));
 
     rlx_tagged *letter = wanted->found;
     describe(letter, info);
-    if (letter->bytes > room)
+    if (letter->bytes > capacity)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
                              "rlxMessageRecv: the message from rank %d with tag %d has %llu bytes, "
                              "and there is room for %zu",
-                             letter->sender, letter->tag, (unsigned long long)letter->bytes, room);
+                             letter->sender, letter->tag, (unsigned long long)letter->bytes,
+                             capacity);
     letter->taken = true;
     if (!letter->kept)
         letter->data = data;
@@ -215,14 +216,14 @@ static rlxResult_t receive(rlx_station *s, search *wanted, void *data, size_t ro
     return rlxSuccess;
 }
 
-rlxResult_t rlxMessageRecv(void *data, size_t room, int peer, int tag, rlxMessageInfo_t *info,
+rlxResult_t rlxMessageRecv(void *data, size_t capacity, int peer, int tag, rlxMessageInfo_t *info,
                            rlxMailbox_t mailbox, rlxComm_t comm)
 {
     rlx_station *s;
     RLX_ENTER(comm);
     RLX_TRY(rlx_mailbox_enter(comm, __func__, mailbox, peer, RLX_ANY_RANK, &s));
-    return rlx_mailbox_leave(s,
-                             receive(s, &(search){s, mailbox, peer, tag, NULL}, data, room, info));
+    return rlx_mailbox_leave(
+        s, receive(s, &(search){s, mailbox, peer, tag, NULL}, data, capacity, info));
 }
 
 static rlxResult_t probe(rlx_station *s, search *wanted, rlxMessageInfo_t *info)

@@ -3,7 +3,9 @@
 #include "algos/planner.h"
 #include "algos/simulator.h"
 #include "base/error.h"
+#include "base/sized.h"
 #include "host/comm.h"
+#include "host/tuning/calls.h"
 #include "host/tuning/file.h"
 
 #include <string.h>
@@ -43,8 +45,12 @@ static void adopt_links(scenario *s)
 static rlxResult_t open_scenario(scenario *s, const char *function, const rlxJob_t *job)
 {
     rlx_topology *topology = &s->topology;
-    RLX_TRY(rlx_check_memory_kind(function, job->kind));
-    RLX_TRY(rlx_check_rates(function, &job->rates));
+    rlxJob_t own;
+    rlxRates_t rates;
+    RLX_TRY(RLX_SIZED_READ(function, &own, job));
+    job = &own;
+    RLX_TRY(rlx_check_memory_kind(job->kind, function));
+    RLX_TRY(rlx_rates_read(function, &rates, job->rates));
     if (job->nodes < 1 || job->ranksPerNode < 1 || job->nodes > RLX_MAX_RANKS / job->ranksPerNode)
         return RLX_REFUSE("%s: %d nodes of %d ranks is not a job of 1 to %d ranks", function,
                           job->nodes, job->ranksPerNode, RLX_MAX_RANKS);
@@ -65,44 +71,27 @@ static rlxResult_t open_scenario(scenario *s, const char *function, const rlxJob
         adopt_links(s);
         rlx_tuning_apply(&s->tuning, topology);
     }
-    rlx_rates_override(&topology->measured, &job->rates);
-    return rlxSuccess;
-}
-
-static rlxResult_t check_query(const char *function, const rlxJob_t *job,
-                               rlxCollective_t collective, const rlxPlan_t *plan)
-{
-    if (!job || !plan)
-        return RLX_REFUSE("%s: %s is NULL", function, job ? "plan" : "job");
-    if (job->size < sizeof *job || plan->size < sizeof *plan)
-        return RLX_REFUSE("%s: set %s->size to the struct's size", function,
-                          job->size < sizeof *job ? "job" : "plan");
-    return rlx_check_collective(function, collective);
-}
-
-static rlxResult_t get_plan(const char *function, const rlxJob_t *job, rlxCollective_t collective,
-                            size_t bytes, rlxPlan_t *plan, rlxRates_t *rates)
-{
-    __attribute__((cleanup(close_scenario))) scenario s = {0};
-    RLX_TRY(check_query(function, job, collective, plan));
-    RLX_TRY(open_scenario(&s, function, job));
-    rlx_planner_choose(&s.topology, &s.settings, (rlx_call_kind)collective, bytes, plan);
-    if (rates)
-        *rates = rlx_cost_rates(&s.topology);
+    rlx_rates_override(&topology->measured, &rates);
     return rlxSuccess;
 }
 
 rlxResult_t rlxJobGetPlan(const rlxJob_t *job, rlxCollective_t collective, size_t bytes,
                           rlxPlan_t *plan, rlxRates_t *rates)
 {
-    return get_plan(__func__, job, collective, bytes, plan, rates);
-}
+    __attribute__((cleanup(close_scenario))) scenario s = {0};
+    RLX_TRY(rlx_check_collective(collective, __func__));
+    RLX_TRY(RLX_SIZED_CHECK(__func__, plan));
+    if (rates)
+        RLX_TRY(RLX_SIZED_CHECK(__func__, rates));
+    RLX_TRY(open_scenario(&s, __func__, job));
 
-rlxResult_t rlxGetPlan(int nodes, int ranksPerNode, rlxCollective_t collective, size_t bytes,
-                       rlxMemKind_t kind, rlxPlan_t *plan)
-{
-    const rlxJob_t job = {sizeof job, nodes, ranksPerNode, .kind = kind};
-    return get_plan(__func__, &job, collective, bytes, plan, NULL);
+    rlxPlan_t own = {.size = sizeof own};
+    const rlxRates_t used = rlx_cost_rates(&s.topology);
+    rlx_planner_choose(&s.topology, &s.settings, (rlx_call_kind)collective, bytes, &own);
+    rlx_sized_copy(plan, &own);
+    if (rates)
+        rlx_sized_copy(rates, &used);
+    return rlxSuccess;
 }
 
 rlxResult_t rlxJobSimulate(const rlxJob_t *job, rlxCollective_t collective, size_t bytes, int index,
@@ -111,7 +100,7 @@ rlxResult_t rlxJobSimulate(const rlxJob_t *job, rlxCollective_t collective, size
     __attribute__((cleanup(close_scenario))) scenario s = {0};
     rlxPlan_t plan = {.size = sizeof plan};
     RLX_NEED(microseconds);
-    RLX_TRY(check_query(__func__, job, collective, &plan));
+    RLX_TRY(rlx_check_collective(collective, __func__));
     if (!rlxGetAlgorithmName(collective, index))
         return RLX_REFUSE("%s: %s has no algorithm number %d", __func__,
                           rlxGetCollectiveName(collective), index);
