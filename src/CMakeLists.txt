@@ -9,7 +9,8 @@ add_library(rlx_core STATIC
 
   host/alloc.c host/background.c host/blocks.c host/collectives.c host/comm.c host/engine.c
   host/executor.c host/group.c host/health.c host/heap.c host/info.c host/init.c host/launcher.c host/locality.c
-  host/memory.c host/operators.c host/request.c host/routine.c host/task.c host/traffic.c host/work.c)
+  host/memory.c host/operators.c host/own_messages.c host/request.c host/routine.c host/sprint.c
+  host/task.c host/traffic.c host/work.c)
 foreach(folder algos transport/control transport/machine transport/net host/fold host/observe host/rma host/tuning
                host/watch)
   include(${folder}/Sources.cmake)

@@ -31,8 +31,7 @@ enum {
     RLX_STEP_WIDE_DST = 1 << 3, /* so is the only destination */
     RLX_STEP_READS_INPUT = 1 << 4,
     RLX_STEP_LENDS_INPUT = 1 << 5, /* what it sends stands in the input, and may go as a loan */
-    RLX_STEP_LENDS_OUTPUT = 1 << 6,
-    RLX_STEP_LENDS = RLX_STEP_LENDS_INPUT | RLX_STEP_LENDS_OUTPUT
+    RLX_STEP_LENDS_OUTPUT = 1 << 6
 };
 
 /* Reduces its sources in order, or copies the only one, and writes to every destination. */

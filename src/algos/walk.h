@@ -24,7 +24,7 @@ typedef struct {
     uint32_t rounds;
     uint32_t slot_bytes, packet_bytes;
     uint8_t channels, batch;
-    uint8_t lends; /* those of RLX_STEP_LENDS that hold for this call */
+    uint8_t lends; /* the RLX_STEP_LENDS_* flags that hold for this call */
     uint8_t flags;
 } rlx_cut;
 

@@ -41,13 +41,11 @@ RLX_INLINE uint64_t rlx_history_hash(uint64_t before, rlx_signature next)
 
 typedef enum { RLX_WAIT_COLLECTIVE, RLX_WAIT_SEND, RLX_WAIT_RECV } rlx_wait_kind;
 
-/* `number` is the low half of the collective's index in the history. It is 0 for a message, and on
- * a GPU's channels other than the first, which do not count calls. */
-RLX_INLINE uint64_t rlx_wait_word(rlx_wait_kind kind, uint32_t number, int peer)
+/* Never 0. */
+RLX_INLINE uint64_t rlx_wait_word(rlx_wait_kind kind, int peer)
 {
-    return (uint64_t)number << 32 | (uint32_t)kind << 24 | (uint32_t)(peer + 1);
+    return (uint32_t)kind << 24 | (uint32_t)(peer + 1);
 }
-RLX_INLINE uint32_t rlx_wait_number(uint64_t word) { return (uint32_t)(word >> 32); }
 RLX_INLINE rlx_wait_kind rlx_wait_kind_of(uint64_t word) { return (rlx_wait_kind)(word >> 24 & 3); }
 RLX_INLINE int rlx_wait_peer(uint64_t word) { return (int)(word & 0xffffff) - 1; }
 

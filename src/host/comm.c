@@ -79,6 +79,8 @@ static rlxResult_t open_sides(rlxComm_t comm)
     RLX_TRY(rlx_bootstrap_agree(b, "meeting neighbours", rlx_watch_open(comm)));
     RLX_TRY(rlx_bootstrap_agree(b, "opening host links",
                                 rlx_engine_open(&comm->engine, b, &comm->health, &comm->settings)));
+    if (comm->settings.zero_copy)
+        rlx_memory_allow_loans(&comm->memory, &comm->node);
     if (!comm->roster.all_have_gpus)
         return rlxSuccess;
     /* This barrier also keeps any rank from launching a kernel that waits, while another still

@@ -141,18 +141,4 @@ static inline rlxResult_t rlx_comm_check_peer(rlxComm_t comm, const char *functi
     return rlxSuccess;
 }
 
-/* How a buffer may be lent. `ordinary` device memory is the kind that a peer GPU can map. */
-RLX_INLINE unsigned rlx_memory_region(rlxComm_t comm, rlxMemKind_t kind, uint64_t at,
-                                      uint64_t bytes, bool ordinary)
-{
-    /* An address with a tag in its top byte leaves no room for the region. */
-    if (!bytes || !comm->settings.zero_copy || rlx_loan_region(at))
-        return RLX_REGION_NONE;
-    const unsigned region = rlx_heap_region(&comm->memory.heaps[kind], at, bytes);
-    if (region != RLX_REGION_NONE || !comm->node.has_housemates)
-        return region;
-    return ordinary && rlx_memory_is_registered(&comm->memory, at, bytes) ? RLX_REGION_REGISTERED
-                                                                          : RLX_REGION_PRIVATE;
-}
-
 #endif

@@ -48,15 +48,6 @@ rlxResult_t rlx_engine_open(rlx_engine *engine, rlx_bootstrap *b, rlx_health *he
                             const rlx_settings *settings);
 void rlx_engine_close(rlx_engine *engine);
 
-/* Runs a few tasks to their end. It makes no allocation or system call if the peers are prompt. */
-#define RLX_FEW_TASKS 16
-rlxResult_t rlx_engine_run(rlx_engine *engine, rlx_task *tasks, size_t count);
-
-/* The same for a call that has not been validated, on buffers that the CPU can reach. Unless a
- * routine vouches for it, this returns rlxInProgress and does nothing. */
-rlxResult_t rlx_engine_repeat(rlx_engine *engine, rlx_routine_key key, uint64_t send,
-                              uint64_t recv);
-
 /* Queues a task, which then is reported to its work exactly once, whatever happens. */
 void rlx_engine_post(rlx_engine *engine, rlx_task *task);
 

@@ -48,6 +48,9 @@ rlx_topology *rlx_gpu_topology(rlxComm_t comm);
 
 rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream_t stream);
 
+/* For a call that waits for its stream: refuses one that is being captured. */
+rlxResult_t rlx_gpu_check_not_capturing(rlxComm_t comm, const char *function, rlxStream_t stream);
+
 /* Refuses memory that the GPU cannot reach, makes `*at` the GPU's address for it, and says whether
  * it is an ordinary allocation, which a peer GPU in this process can read. */
 rlxResult_t rlx_gpu_check_buffer(rlxComm_t comm, const char *function, const char *name,

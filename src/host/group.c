@@ -3,7 +3,9 @@
 #include "base/sized.h"
 #include "host/comm.h"
 #include "host/observe/trace.h"
+#include "host/own_messages.h"
 #include "host/rma/station.h"
+#include "host/sprint.h"
 #include "host/tuning/calls.h"
 
 #include <math.h>
@@ -105,21 +107,6 @@ rlxResult_t rlx_group_note(rlxResult_t result)
     return result;
 }
 
-static bool on_host(const rlx_task *task) { return task->stream == RLX_STREAM_HOST; }
-
-static bool is_to_self(const rlx_task *task)
-{
-    return rlx_is_p2p(task->kind) && task->root == task->comm->roster.rank && !task->flushes;
-}
-
-static rlxResult_t refuse_unmatched(const rlx_task *task)
-{
-    return RLX_FAIL(rlxInvalidUsage,
-                    "rank %d has a %s itself with no matching %s in the same group", task->root,
-                    task->kind == RLX_SEND ? "send to" : "receive from",
-                    task->kind == RLX_SEND ? "receive" : "send");
-}
-
 static rlxResult_t hold(rlx_task *task)
 {
     if (rlx_open_group->tasks.count == MAX_CALLS)
@@ -135,10 +122,10 @@ rlxResult_t rlx_group_submit(rlx_task *task)
     rlxResult_t result;
     if (rlx_open_group)
         result = rlx_group_note(hold(task));
-    else if (is_to_self(task))
-        result = refuse_unmatched(task);
-    else if (task->stream == RLX_STREAM_HOST)
-        result = rlx_engine_run(&task->comm->engine, task, 1);
+    else if (rlx_is_own_message(task))
+        result = rlx_own_message_refuse(task);
+    else if (rlx_task_is_on_host(task))
+        result = rlx_sprint_run(&task->comm->engine, task, 1);
     else
         result = rlx_gpu_run(task, 1);
     if (task->blocks)
@@ -152,7 +139,7 @@ rlxResult_t rlx_group_add_flush(rlxComm_t comm)
     const rlx_task *last = rlx_open_group->tasks.count
                                ? &rlx_open_group->tasks.at[rlx_open_group->tasks.count - 1]
                                : NULL;
-    if (last && last->comm == comm && last->flushes && on_host(last))
+    if (last && last->comm == comm && last->flushes && rlx_task_is_on_host(last))
         return rlxSuccess;
     rlx_task flush = {comm, RLX_STREAM_HOST, RLX_SEND, comm->roster.rank, .flushes = true};
     flush.op.call = rlx_call_word(RLX_SEND, rlxUint8, RLX_OP_SUM, 0);
@@ -170,80 +157,17 @@ rlxResult_t rlx_group_submit_init(rlx_init *init)
     return result;
 }
 
-/* Sorts by communicator and side, then sends before receives, then posting order. */
-static int compare_own_messages(const void *left, const void *right)
-{
-    const rlx_task *a = *(rlx_task *const *)left, *b = *(rlx_task *const *)right;
-    if (a->comm != b->comm)
-        return (uintptr_t)a->comm < (uintptr_t)b->comm ? -1 : 1;
-    if (on_host(a) != on_host(b))
-        return on_host(a) - on_host(b);
-    if (a->kind != b->kind)
-        return a->kind == RLX_SEND ? -1 : 1;
-    return (a > b) - (a < b);
-}
-
-/* The send becomes the copy. The receive becomes an empty one, which keeps its stream in the
- * launch. */
-static rlxResult_t pair(rlx_task *send, rlx_task *recv)
-{
-    const uint64_t from = send->op.send, to = recv->op.recv;
-    if (send->total != recv->total || send->op.call != recv->op.call) {
-        rlx_report_mismatch(recv->root, (rlx_signature){recv->total, recv->op.call}, send->root,
-                            (rlx_signature){send->total, send->op.call});
-        return rlxInvalidArgument;
-    }
-    if (from != to && from < to + send->total && to < from + send->total)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "rank %d sends to itself between buffers that partly overlap",
-                             send->root);
-    send->op.recv = to;
-    recv->total = 0;
-    return rlxSuccess;
-}
-
-static rlxResult_t pair_sorted(rlx_task **own, size_t count)
-{
-    for (size_t first = 0, end = 0; first < count; first = end) {
-        size_t sends = 0;
-        for (; end < count && own[end]->comm == own[first]->comm &&
-               on_host(own[end]) == on_host(own[first]);
-             end++)
-            sends += own[end]->kind == RLX_SEND;
-        if (2 * sends != end - first)
-            return refuse_unmatched(2 * sends > end - first ? own[first] : own[end - 1]);
-        for (size_t i = first; i < first + sends; i++)
-            RLX_TRY(pair(own[i], own[i + sends]));
-    }
-    return rlxSuccess;
-}
-
-static rlxResult_t pair_own_messages(group *g)
-{
-    RLX_VECTOR(rlx_task *) own = {0};
-    rlxResult_t result = rlxSuccess;
-    for (size_t i = 0; i < g->tasks.count && result == rlxSuccess; i++)
-        if (is_to_self(&g->tasks.at[i]) && !RLX_PUSH(own, &g->tasks.at[i]))
-            result = RLX_NO_MEMORY("a group");
-    if (result == rlxSuccess && own.count) {
-        qsort(own.at, own.count, sizeof(rlx_task *), compare_own_messages);
-        result = pair_sorted(own.at, own.count);
-    }
-    free(own.at);
-    return result;
-}
-
 static rlxResult_t queue_stream_tasks(group *g)
 {
     size_t kept = 0;
-    while (kept < g->tasks.count && on_host(&g->tasks.at[kept]))
+    while (kept < g->tasks.count && rlx_task_is_on_host(&g->tasks.at[kept]))
         kept++;
     if (kept == g->tasks.count)
         return rlxSuccess;
 
     RLX_TRY((rlx_tracing() ? rlx_trace_gpu_run : rlx_gpu_run)(g->tasks.at, g->tasks.count));
     for (size_t i = kept; i < g->tasks.count; i++) {
-        if (on_host(&g->tasks.at[i]))
+        if (rlx_task_is_on_host(&g->tasks.at[i]))
             g->tasks.at[kept++] = g->tasks.at[i];
         else
             free(g->tasks.at[i].blocks);
@@ -275,7 +199,7 @@ static rlxResult_t start(group *g, rlxWork_t *work, double patience)
 {
     rlxResult_t result = rlx_error_raise(&g->refusal);
     if (result == rlxSuccess)
-        result = pair_own_messages(g);
+        result = rlx_own_messages_pair(g->tasks.at, g->tasks.count);
     if (result != rlxSuccess)
         rlx_init_cancel(g->inits.at, g->inits.count, result);
     if (result == rlxSuccess && g->inits.count)
@@ -286,7 +210,7 @@ static rlxResult_t start(group *g, rlxWork_t *work, double patience)
     if (result != rlxSuccess) {
         result = finish_one_sided(g, result);
     } else if (!work && !rlx_tracing() && is_few_on_one_engine(g)) {
-        result = rlx_engine_run(&g->tasks.at->comm->engine, g->tasks.at, g->tasks.count);
+        result = rlx_sprint_run(&g->tasks.at->comm->engine, g->tasks.at, g->tasks.count);
     } else if (work || g->tasks.count) {
         rlx_task *tasks = g->tasks.at;
         g->tasks.at = NULL;

@@ -12,6 +12,12 @@
 
 void rlx_memory_init(rlx_memory *memory) { pthread_mutex_init(&memory->lock, NULL); }
 
+void rlx_memory_allow_loans(rlx_memory *memory, const rlx_node *node)
+{
+    memory->lends = true;
+    memory->has_housemates = node->has_housemates;
+}
+
 void rlx_memory_close(rlx_memory *memory)
 {
     for (size_t i = 0; i < RLX_MAX_SEGMENTS; i++) {

@@ -3,6 +3,7 @@
 #define RLX_HOST_MEMORY_H
 
 #include "host/rma/local.h"
+#include "transport/node.h"
 #include "transport/segment.h"
 
 #include <pthread.h>
@@ -13,7 +14,9 @@ typedef struct rlx_registration {
 } rlx_registration;
 
 typedef struct {
-    rlx_heap heaps[2]; /* by rlxMemKind_t */
+    bool lends;          /* RLX_ZERO_COPY */
+    bool has_housemates; /* the node's */
+    rlx_heap heaps[2];   /* by rlxMemKind_t */
     rlx_segment *host_segments[RLX_MAX_SEGMENTS];
     uint64_t *host_distances[RLX_MAX_SEGMENTS];
     pthread_mutex_t lock; /* for the registrations */
@@ -23,8 +26,25 @@ typedef struct {
 } rlx_memory;
 
 void rlx_memory_init(rlx_memory *memory);
+/* Until this, nothing is lent. */
+void rlx_memory_allow_loans(rlx_memory *memory, const rlx_node *node);
+
 void rlx_memory_close(rlx_memory *memory);
 
 bool rlx_memory_is_registered(rlx_memory *memory, uint64_t at, uint64_t bytes);
+
+/* How a buffer may be lent. `ordinary` device memory is the kind that a peer GPU can map. */
+RLX_INLINE unsigned rlx_memory_region(rlx_memory *memory, rlxMemKind_t kind, uint64_t at,
+                                      uint64_t bytes, bool ordinary)
+{
+    /* An address with a tag in its top byte leaves no room for the region. */
+    if (!bytes || !memory->lends || rlx_loan_region(at))
+        return RLX_REGION_NONE;
+    const unsigned region = rlx_heap_region(&memory->heaps[kind], at, bytes);
+    if (region != RLX_REGION_NONE || !memory->has_housemates)
+        return region;
+    return ordinary && rlx_memory_is_registered(memory, at, bytes) ? RLX_REGION_REGISTERED
+                                                                   : RLX_REGION_PRIVATE;
+}
 
 #endif

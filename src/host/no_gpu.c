@@ -48,6 +48,10 @@ rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream
 {
     return unsupported();
 }
+rlxResult_t rlx_gpu_check_not_capturing(rlxComm_t comm, const char *function, rlxStream_t stream)
+{
+    return unsupported();
+}
 rlxResult_t rlx_gpu_check_buffer(rlxComm_t comm, const char *function, const char *name,
                                  uint64_t *at, uint64_t bytes, bool *ordinary)
 {

@@ -3,6 +3,7 @@
 #include "host/comm.h"
 #include "host/group.h"
 #include "host/observe/trace.h"
+#include "host/sprint.h"
 #include <rlx/rma.h>
 
 static const char *function_of(const rlx_request *r) { return rlx_calls[r->kind].function; }
@@ -71,7 +72,8 @@ RLX_INLINE rlxResult_t check_buffer(const rlx_request *r, const rlx_task *task, 
     else if (comm->binding.ordinal != RLX_DEVICE_NONE)
         RLX_TRY(rlx_gpu_check_host_buffer(function_of(r), name, *at));
 
-    *region = rlx_memory_region(comm, on_host ? rlxMemHost : rlxMemDevice, *at, bytes, ordinary);
+    *region =
+        rlx_memory_region(&comm->memory, on_host ? rlxMemHost : rlxMemDevice, *at, bytes, ordinary);
     return rlxSuccess;
 }
 
@@ -153,7 +155,8 @@ RLX_INLINE rlxResult_t repeat(const rlx_request *r)
         return rlxInProgress;
     const size_t count = r->kind == RLX_RECV ? r->recv.count : r->send.count;
     const rlx_routine_key key = rlx_routine_key_make(r->kind, count, r->type, r->op, r->root);
-    return rlx_engine_repeat(&r->comm->engine, key, (uint64_t)r->send.at, (uint64_t)r->recv.at);
+    return rlx_sprint_repeat(&r->comm->engine, &r->comm->memory, key, (uint64_t)r->send.at,
+                             (uint64_t)r->recv.at);
 }
 
 rlxResult_t rlx_request_submit(const rlx_request *request)

@@ -31,6 +31,11 @@ typedef struct rlx_task {
     struct rlx_task *next;
 } rlx_task;
 
+static inline bool rlx_task_is_on_host(const rlx_task *task)
+{
+    return task->stream == RLX_STREAM_HOST;
+}
+
 static inline bool rlx_task_is_done(const rlx_task *task)
 {
     return !(task->unfinished_lanes | task->unsent);

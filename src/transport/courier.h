@@ -10,7 +10,8 @@
 
 /* The payload follows, padded to the size of this header. Only `bytes` concerns the courier. */
 typedef struct {
-    uint8_t kind, memory, segment, detail;
+    uint8_t kind, memory;
+    uint16_t segment;
     uint32_t bytes;
     uint64_t word;
 } rlx_record;

@@ -65,7 +65,7 @@ api(device.fused "Fused.*" LABELS gpu-fused no-tsan)
 api(device.huge "*Huge.*/device" LABELS gpu-ranks heavy)
 api(device.one-sided "*OneSided.*/threads_device:OnAStream.*" ${tcp} LABELS gpu-ranks)
 # Each rank pins the links at an address of its own, so ThreadSanitizer cannot follow a barrier.
-api(device.one-sided-pinned "*OneSided.*/pinned_device" LABELS gpu-ranks no-tsan)
+api(device.one-sided-pinned "*OneSided.*/pinned_device:Arrays*/pinned_device" LABELS gpu-ranks no-tsan)
 api(device.arrays "Arrays*/threads_device:*DeviceArrays*" LABELS gpu-ranks)
 api(device.arrays-ipc "Arrays*/processes_device" LABELS gpu-ipc no-tsan)
 api(device.one-sided-ipc "*OneSided.*/processes_device" LABELS gpu-ipc no-tsan)

@@ -1,6 +1,6 @@
 /* Distributed arrays, over every link and on both memories. RLX_NET picks the network. */
+#include "api/routes.h"
 #include "support/reference.h"
-#include "support/world.h"
 
 #include <rlx/array.h>
 
@@ -13,25 +13,6 @@
 
 namespace rlxtest {
 namespace {
-
-struct Way {
-    const char *name;
-    Side side;
-    const char *nodes;
-    bool processes = false;
-};
-
-std::vector<Way> ways(bool host_only)
-{
-    std::vector<Way> all = {{"threads_host", Side::host, "0"},
-                            {"processes_host", Side::host, "0", true},
-                            {"nodes_host", Side::host, "001"}};
-    if (!host_only && sides().size() > 1)
-        all.insert(all.end(), {{"threads_device", Side::device, "0"},
-                               {"processes_device", Side::device, "0", true},
-                               {"nodes_device", Side::device, "001"}});
-    return all;
-}
 
 constexpr int array_ranks = 3;
 auto *const host_stream = RLX_STREAM_HOST;
@@ -283,13 +264,15 @@ private:
     }
 };
 
-class Array : public testing::TestWithParam<Way> {
+class Array : public testing::TestWithParam<Route> {
 protected:
     static void on_each_rank(const std::function<void(World &, Rank &)> &body)
     {
         if (GetParam().processes && run_in_processes(array_ranks))
             return;
-        World world(shape_on(GetParam().side, GetParam().nodes));
+        Shape shape = shape_on(GetParam().side, GetParam().nodes);
+        shape.config.p2pDisable = GetParam().pinned;
+        World world(shape);
         world.threaded([&](Rank &r) { body(world, r); });
     }
 };
@@ -354,9 +337,8 @@ TEST_P(HostArray, UpdatesFromAllRanksAtOnceLoseNothing)
     });
 }
 
-std::string way_name(const testing::TestParamInfo<Way> &info) { return info.param.name; }
-INSTANTIATE_TEST_SUITE_P(Arrays, Array, testing::ValuesIn(ways(false)), way_name);
-INSTANTIATE_TEST_SUITE_P(Arrays, HostArray, testing::ValuesIn(ways(true)), way_name);
+INSTANTIATE_TEST_SUITE_P(Arrays, Array, testing::ValuesIn(routes(false, "001")), route_name);
+INSTANTIATE_TEST_SUITE_P(Arrays, HostArray, testing::ValuesIn(routes(true, "001")), route_name);
 
 double total(rlxArray_t array, rlxDataType_t type, rlxRedOp_t op)
 {
@@ -489,6 +471,24 @@ TEST(ArrayMisuse, DeviceArraysTakeNoBatches)
         ok(rlxArrayDestroy(a));
     });
 }
+
+#ifdef RLXTEST_CUDA
+TEST(ArrayMisuse, DeviceArraysAreNotReducedInACapture)
+{
+    World(shape_on(Side::device, "0", 1)).threaded([](Rank &r) {
+        rlxArray_t a = make(r, 10, rlxInt64, rlxLayoutBlock);
+        int64_t sum = -1;
+        CUgraph graph;
+        ok(cuStreamBeginCapture(r.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+        refused(rlxArrayReduce(&sum, rlxSum, a, r.stream), "cannot be captured", rlxInvalidUsage);
+        ok(cuStreamEndCapture(r.stream, &graph));
+        ok(cuGraphDestroy(graph));
+        ok(rlxArrayReduce(&sum, rlxSum, a, r.stream));
+        EXPECT_EQ(sum, 0);
+        ok(rlxArrayDestroy(a));
+    });
+}
+#endif
 
 /* Mailboxes are numbered in turn, so the one after a test's own is the array's. The words are those
  * of host/array/remote.h: a count of 1, then an offset just past the owner's 5 elements. */

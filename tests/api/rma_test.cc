@@ -1,6 +1,6 @@
 /* Put, get, signals and atomics, over every link and on both memories. RLX_NET picks the network.
  */
-#include "support/world.h"
+#include "api/routes.h"
 
 #include <rlx/rma.h>
 
@@ -14,26 +14,6 @@
 
 namespace rlxtest {
 namespace {
-
-struct Route {
-    const char *name;
-    Side side;
-    const char *nodes;
-    bool processes = false, pinned = false;
-};
-
-std::vector<Route> routes(bool host_only)
-{
-    std::vector<Route> all = {{"threads_host", Side::host, "0"},
-                              {"processes_host", Side::host, "0", true},
-                              {"nodes_host", Side::host, "0011"}};
-    if (!host_only && sides().size() > 1)
-        all.insert(all.end(), {{"threads_device", Side::device, "0"},
-                               {"processes_device", Side::device, "0", true},
-                               {"pinned_device", Side::device, "0", false, true},
-                               {"nodes_device", Side::device, "0011"}});
-    return all;
-}
 
 class OneSided : public testing::TestWithParam<Route> {
 protected:
@@ -318,8 +298,7 @@ TEST_P(OneSided, ASignalThatNeverComesTimesOut)
     });
 }
 
-std::string route_name(const testing::TestParamInfo<Route> &info) { return info.param.name; }
-INSTANTIATE_TEST_SUITE_P(All, OneSided, testing::ValuesIn(routes(false)), route_name);
+INSTANTIATE_TEST_SUITE_P(All, OneSided, testing::ValuesIn(routes(false, "0011")), route_name);
 
 class OnTheHost : public OneSided {};
 
@@ -374,7 +353,7 @@ TEST_P(OnTheHost, CompareAndSwapMakesALock)
     });
 }
 
-INSTANTIATE_TEST_SUITE_P(All, OnTheHost, testing::ValuesIn(routes(true)), route_name);
+INSTANTIATE_TEST_SUITE_P(All, OnTheHost, testing::ValuesIn(routes(true, "0011")), route_name);
 
 TEST(Target, ChecksWhatItIsSentAndIsNamedWhenItHasGone)
 {

@@ -526,10 +526,8 @@ private:
         const rlx_wait_kind kind = lane < RLX_MAX_LANES ? RLX_WAIT_COLLECTIVE
                                    : i == 0             ? RLX_WAIT_RECV
                                                         : RLX_WAIT_SEND;
-        /* Only channel 0 counts the calls. */
-        const uint32_t number = kind == RLX_WAIT_COLLECTIVE && channel_ == 0 ? shared_.calls : 0;
         link_of(rlx_link_end(peer, RLX_LINK_MAIN), false).waited_ns +=
-            shared_.pulse.wait(me(), channel_, rlx_wait_word(kind, number, peer));
+            shared_.pulse.wait(me(), channel_, rlx_wait_word(kind, peer));
     }
 
     RLX_DEVICE bool should_give_up(unsigned lane)

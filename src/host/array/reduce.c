@@ -89,6 +89,8 @@ static rlxResult_t check(const rlx_array_call *c, const void *result, rlxRedOp_t
         return RLX_FAIL(rlxInvalidUsage,
                         "%s blocks, so it has no deferred form and cannot be in a group",
                         c->function);
+    if (c->array->kind == rlxMemDevice)
+        RLX_TRY(rlx_gpu_check_not_capturing(c->array->comm, c->function, c->stream));
     return rlx_array_check_buffer(&(rlx_array_call){c->function, c->array, RLX_STREAM_HOST},
                                   "result", result, 1, c->array->element_bytes);
 }

@@ -82,3 +82,14 @@ rlxResult_t rlx_gpu_check_stream(rlxComm_t comm, const char *function, rlxStream
             function, comm->binding.ordinal, comm->roster.rank);
     return rlxSuccess;
 }
+
+rlxResult_t rlx_gpu_check_not_capturing(rlxComm_t comm, const char *function, rlxStream_t stream)
+{
+    rlx_capture capture = {0};
+    RLX_TRY(rlx_driver_enter(comm->binding.context));
+    RLX_TRY(rlx_driver_leave(rlx_launch_find_capture(&stream, 1, &capture)));
+    if (capture.graph)
+        return RLX_FAIL(rlxInvalidUsage,
+                        "%s waits for its stream, so it cannot be captured in a graph", function);
+    return rlxSuccess;
+}

@@ -39,7 +39,7 @@ double rlx_estimate_collectives(rlxComm_t comm, const rlx_task *tasks, size_t co
         if (task->comm != comm || rlx_is_p2p(task->kind))
             continue;
         rlxPlan_t plan;
-        const rlxMemKind_t kind = task->stream == RLX_STREAM_HOST ? rlxMemHost : rlxMemDevice;
+        const rlxMemKind_t kind = rlx_task_is_on_host(task) ? rlxMemHost : rlxMemDevice;
         const int chosen = rlx_planner_choose(topology_of(comm, kind), &comm->settings, task->kind,
                                               task->total, &plan);
         sum += plan.microseconds[chosen];

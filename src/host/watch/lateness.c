@@ -32,7 +32,7 @@ static rlx_beat read_beats(const rlx_watch *w, rlx_side side, uint64_t *begun)
     if (side == RLX_SIDE_SETUP) {
         const bool waits = atomic_load(&w->open_setups);
         all.moves = *begun = atomic_load(&w->setups);
-        all.wait = waits ? rlx_wait_word(RLX_WAIT_COLLECTIVE, 0, w->rank) : 0;
+        all.wait = waits ? rlx_wait_word(RLX_WAIT_COLLECTIVE, w->rank) : 0;
         return all;
     }
     const rlx_pulse *pulse = &rlx_node_own_seat(&w->comm->node)->pulses[side];

@@ -27,8 +27,7 @@ typedef enum {
     RLX_GREET_WAIT,    /* root to rank: others are still arriving */
     RLX_GREET_TROUBLE, /* rank to root: the tree cannot be made, for `error` */
     RLX_GREET_DONE,    /* rank 0 to root, and back: the tree is whole, or is not needed */
-    RLX_GREET_WATCH,   /* these two are between ranks, after the bootstrap */
-    RLX_GREET_NET
+    RLX_GREET_WATCH    /* between ranks, after the bootstrap */
 } rlx_greeting_kind;
 
 typedef struct {
