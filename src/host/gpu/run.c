@@ -169,12 +169,21 @@ static rlxResult_t encode_bundle(const bundle *b, rlx_task *tasks, size_t count)
     return rlxSuccess;
 }
 
+/* After the checks that can refuse them, since the watch expects each to begin. */
+static void count_queued(const rlx_task *tasks, size_t count)
+{
+    for (const rlx_task *task = tasks; task < tasks + count; task++)
+        if (!rlx_task_is_on_host(task) && !rlx_is_p2p(task->kind))
+            rlx_watch_count_queued(task->comm->watch);
+}
+
 static rlxResult_t run_bundles(bundle *bundles, size_t nbundles, rlx_task *tasks, size_t count)
 {
     for (bundle *b = bundles; b < bundles + nbundles; b++) {
         RLX_TRY(find_capture(b));
         RLX_TRY(encode_bundle(b, tasks, count));
     }
+    count_queued(tasks, count);
     return launch_all(bundles, nbundles);
 }
 
@@ -313,16 +322,13 @@ static rlxResult_t run_plain_bundle(const member *members, size_t nmembers, rlx_
     b.nstreams = 1;
     RLX_TRY(rlx_launch_find_capture(b.streams, 1, &b.capture));
     RLX_TRY(encode_bundle(&b, tasks, count));
+    count_queued(tasks, count);
     return launch_in_turns(&b);
 }
 
 rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count)
 {
     member members[RLX_MAX_JOBS];
-    for (const rlx_task *task = tasks; task < tasks + count; task++)
-        if (task->stream != RLX_STREAM_HOST && !rlx_is_p2p(task->kind))
-            rlx_watch_count_queued(task->comm->watch);
-
     const size_t nmembers = list_plain_bundle(tasks, count, members);
     rlxResult_t result;
     if (nmembers) {
