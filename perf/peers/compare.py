@@ -30,7 +30,8 @@ def against_plain(title: str, flags: str) -> Case:
 MPI = f"{SWEEP} --compare mpi"
 ORDINARY = Case("all-reduce", MPI)
 SYMMETRIC = Case("all-reduce, symmetric memory", f"{MPI} --mem symmetric-host")
-OTHERS = "reduce_scatter reduce broadcast gather scatter all_gather alltoall sendrecv".split()
+ROOTED = ["reduce", "broadcast", "gather", "scatter"]
+OTHERS = [*ROOTED, "reduce_scatter", "all_gather", "alltoall", "sendrecv"]
 PARTS = {
     "allreduce": [ORDINARY, SYMMETRIC],
     "rewritten": [

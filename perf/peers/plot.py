@@ -5,7 +5,6 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
-
 from ratios import Comparison, name_size
 
 # These stay apart for readers who are colour-blind.

@@ -9,7 +9,9 @@ from ratios import Comparison, Sample  # noqa: E402
 
 
 def runs(*pairs):
-    return [{8: Sample(time, small), 2048: Sample(10 * time, large)} for time, small, large in pairs]
+    return [
+        {8: Sample(time, small), 2048: Sample(10 * time, large)} for time, small, large in pairs
+    ]
 
 
 class RatiosTest(unittest.TestCase):
