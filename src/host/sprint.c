@@ -66,7 +66,10 @@ static rlxResult_t queue_and_wait(rlx_engine *engine, rlx_task *tasks, size_t co
         rlx_engine_enqueue(engine, &tasks[i]);
     }
     rlx_engine_release(engine);
-    return rlx_work_drive(&work, INFINITY);
+    const rlxResult_t result = rlx_work_drive(&work, INFINITY);
+    for (size_t i = 0; i < count; i++)
+        tasks[i].work = NULL;
+    return result;
 }
 
 /* With the claim. A routine does not flush. */
