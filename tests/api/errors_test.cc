@@ -54,6 +54,7 @@ TEST_P(Refusal, TypesAndOperators)
 
     ok(rlxRedOpCreatePreMulSum(&op, &scalar, rlxFloat, rlxScalarHostImmediate, comm_));
     expect(rlxAllReduce(a_, b_, 4, rlxHalf, op, comm_, stream_), "made for float32, not float16");
+    expect(rlxAllReduce(a_, b_, 4, rlxInt, op, comm_, stream_), "made for float32, not int32");
     expect(rlxRedOpDestroy(op, world_.ranks[1].comm), "not made on this communicator");
     ok(rlxRedOpDestroy(op, comm_));
     expect(rlxAllReduce(a_, b_, 4, rlxFloat, op, comm_, stream_), "unknown operator");
@@ -74,6 +75,10 @@ TEST_P(Refusal, CountsRootsAndPeers)
            "3 elements in send, but 4 in recv");
     expect(rlxGatherv(a_, 4, b_, fine, overlapping, rlxFloat, 0, comm_, stream_), "overlaps");
     expect(rlxAlltoAllv(a_, fine, nullptr, a_, fine, nullptr, rlxFloat, comm_, stream_),
+           "overlaps");
+    expect(rlxAlltoAllv(a_, fine, nullptr, a_ + 28, fine, nullptr, rlxFloat, comm_, stream_),
+           "overlaps");
+    expect(rlxAlltoAllv(a_ + 28, fine, nullptr, a_, fine, nullptr, rlxFloat, comm_, stream_),
            "overlaps");
     expect(rlxBroadcast(a_, b_, 4, rlxFloat, 2, comm_, stream_), "root 2 is out of range");
     expect(rlxReduce(a_, b_, 4, rlxFloat, rlxSum, -1, comm_, stream_), "root -1 is out of range");

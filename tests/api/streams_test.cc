@@ -317,6 +317,12 @@ TEST(Pointers, MemoryOfTheWrongKindIsRefusedAndPinnedMemoryServesBothSides)
     EXPECT_TRUE(fails(reduce(r.memory, 4, RLX_STREAM_HOST), rlxInvalidArgument, {"device memory"}));
     EXPECT_TRUE(fails(reduce(r.memory, world.shape.memory, r.stream), rlxInvalidArgument,
                       {"allocation ends"}));
+    CUdeviceptr start;
+    use(r);
+    ok(cuMemAlloc(&start, 1024));
+    EXPECT_TRUE(fails(reduce(reinterpret_cast<char *>(start) + 1012, 4, r.stream),
+                      rlxInvalidArgument, {"needs 16 bytes", "ends after 12"}));
+    ok(cuMemFree(start));
     if (gpu_count() > 1) {
         EXPECT_TRUE(fails(reduce(world.ranks[1].memory, 4, r.stream), rlxInvalidArgument,
                           {"on GPU 1", "bound to GPU 0"}));
@@ -439,7 +445,8 @@ TEST(Counted, DataIsWrittenToPeersUnlessItIsLentOrPeerLinksAreOff)
         Shape shape(2, Side::device);
         shape.symmetric = form == symmetric;
         shape.config.p2pDisable = form == disabled;
-        shape.config.algo = "oneshot"; /* `direct` writes its results into symmetric outputs */
+        /* `direct` writes its results into symmetric outputs, and must not into registered ones. */
+        shape.config.algo = form == symmetric ? "oneshot" : "direct";
         World world(shape);
         void *handle;
         for (Rank &r : world.ranks)

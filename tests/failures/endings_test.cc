@@ -5,6 +5,7 @@
 #include <atomic>
 #include <filesystem>
 #include <fstream>
+#include <sys/mman.h>
 
 namespace rlxtest {
 namespace {
@@ -130,6 +131,31 @@ TEST(HandleAbort, FreesEverythingButAHandleThatSaysSo)
         ok(rlxCommDestroy(comm));
     }
     ok(rlxCommAbort(nullptr));
+}
+
+/* A rank that went on reading after the lender's call had returned would crash. */
+TEST(HandleAbort, EndsACallOnlyWhenPeersHaveStoppedReadingItsBuffer)
+{
+    constexpr size_t bytes = 64 << 20;
+    for (int round = 0; round < 8; round++) {
+        Shape shape(2, Side::host);
+        shape.default_links = true;
+        World world(shape);
+        std::thread aborter([&] {
+            nap(2e-3 + round * 1e-3);
+            ok(rlxCommAbort(world.ranks[1].comm));
+        });
+        world.threaded([](Rank &r) {
+            void *buffer =
+                mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            rlxResult_t result = rlxSuccess;
+            while (result == rlxSuccess)
+                result = rlxBcast(buffer, bytes, rlxChar, 0, r.comm, RLX_STREAM_HOST);
+            munmap(buffer, bytes);
+            EXPECT_EQ(result, r.rank ? rlxAborted : rlxRemoteError);
+        });
+        aborter.join();
+    }
 }
 
 TEST(HandleAbort, WorkOutlivesItsCommunicatorAndMayAbortIt)

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "host/comm.h"
 
+#include <rlx/rma.h>
 #include <string.h>
 
 enum { MOST_RANKS = 3, MOST_COUNT = 3000, ROOM = MOST_RANKS * MOST_COUNT + 8, REPEATS = 12 };
@@ -12,6 +13,7 @@ typedef struct {
     rlxComm_t comm;
     int rank, nranks;
     int32_t *in, *out;
+    atomic_int handled;
 } rank_state;
 
 static pthread_barrier_t meeting;
@@ -121,6 +123,57 @@ static void refuse_bad_buffers(const rank_state *r)
     CHECK(call(r, RLX_ALLGATHER, r->in + (r->rank ? 0 : 4), r->in, 4, 0) == rlxInvalidArgument);
 }
 
+/* The other ranks are late, so rank 0 still has two calls queued when it makes the third. */
+static void stay_behind_queued_calls(const rank_state *r)
+{
+    rlxWork_t work;
+
+    learn(r, RLX_ALLREDUCE, 1);
+    for (int i = 0; i < 3; i++)
+        r->in[i] = i + 1;
+    if (r->rank)
+        rlx_sleep(5e-3);
+    rlxGroupStart();
+    for (int i = 0; i < 2; i++)
+        call(r, RLX_ALLREDUCE, r->in + i, r->out + i, 1, 0);
+    CHECK(rlxGroupEndAsync(&work) == rlxSuccess);
+    CHECK(r->rank == 0 || rlxWorkWait(work, RLX_WAIT_FOREVER) == rlxSuccess);
+    CHECK(call(r, RLX_ALLREDUCE, r->in + 2, r->out + 2, 1, 0) == rlxSuccess);
+    CHECK(rlxWorkWait(work, RLX_WAIT_FOREVER) == rlxSuccess && rlxWorkFree(work) == rlxSuccess);
+    for (int i = 0; i < 3; i++)
+        CHECK(r->out[i] == (i + 1) * r->nranks);
+}
+
+/* A broadcast's root has nothing else to wait for. */
+static void keep_the_input_until_it_is_read(const rank_state *r)
+{
+    learn(r, RLX_BROADCAST, MOST_COUNT);
+    r->in[0] = 1;
+    if (r->rank)
+        rlx_sleep(5e-3);
+    CHECK(call(r, RLX_BROADCAST, r->in, r->out, MOST_COUNT, 0) == rlxSuccess);
+    r->in[0] = 2;
+    CHECK(r->out[0] == 1);
+}
+
+static void count_message(const rlxActiveMessage_t *message)
+{
+    ((rank_state *)message->user)->handled++;
+}
+
+static void flush_at_every_barrier(rank_state *r)
+{
+    const rlxHandler_t handler = count_message;
+    rlxMailbox_t mailbox;
+
+    CHECK(rlxMailboxCreate(&mailbox, &handler, 1, r, r->comm) == rlxSuccess);
+    for (int sent = 1; sent <= REPEATS; sent++) {
+        CHECK(rlxActiveSend(0, NULL, 0, (r->rank + 1) % r->nranks, mailbox, r->comm) == rlxSuccess);
+        CHECK(rlxBarrier(r->comm, RLX_STREAM_HOST) == rlxSuccess);
+        CHECK(r->handled >= sent);
+    }
+}
+
 static void *run_rank(void *argument)
 {
     static const size_t counts[] = {1, 9, 600, MOST_COUNT};
@@ -135,6 +188,9 @@ static void *run_rank(void *argument)
         repeat_call(r, RLX_SEND, counts[i]);
     }
     refuse_bad_buffers(r);
+    stay_behind_queued_calls(r);
+    keep_the_input_until_it_is_read(r);
+    flush_at_every_barrier(r);
 
     /* Each rank plays a routine, but not the same one. */
     learn(r, RLX_ALLREDUCE, 5);
