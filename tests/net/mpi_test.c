@@ -27,7 +27,7 @@ static void between_processes(void)
     int seen;
     for (int i = 0; i < 24; i++)
         send_to(e, !e->setup.rank, i, ((size_t)1 << i) - 1);
-    AWAIT(e->received == 24 && e->sent == 24);
+    AWAIT(e->received >= 24 && e->sent == 24); /* the other may have sent its next */
 
     send_to(e, !e->setup.rank, 0, 8);
     AWAIT(e->sent == 25);
