@@ -135,6 +135,7 @@ RLX_INLINE rlx_host_link *const *play_step(const rlx_routine_step *s, rlx_host_l
     rlx_host_link *const *out = in;
     rlx_places p;
 
+    p.fold.src[0] = (const void *)(call->send + s->send_at);
     for (unsigned i = 0; i < nsrc; i++) {
         if (i == s->input)
             p.fold.src[i] = (const void *)(call->send + s->send_at);
