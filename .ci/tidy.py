@@ -30,6 +30,12 @@ class Command:
     words: tuple[str, ...]
 
 
+# A ninth of the default. The few functions that use it all up would take most of the time.
+ANALYZER_BUDGET = [
+    f"--extra-arg={word}" for word in ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=25000")
+]
+
+
 def project_commands(build: Path) -> dict[Path, Command]:
     """One command for each file: clang-tidy would check it again for each further one."""
     commands: dict[Path, Command] = {}
@@ -59,7 +65,7 @@ def findings(source: Path, command: Command, *options: str) -> str | None:
         entry = {"directory": command.directory, "file": str(source), "arguments": arguments}
         Path(database, "compile_commands.json").write_text(json.dumps([entry]))
         run = subprocess.run(
-            ["clang-tidy", "--quiet", "-p", database, *options, source],
+            ["clang-tidy", "--quiet", "-p", database, *ANALYZER_BUDGET, *options, source],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
