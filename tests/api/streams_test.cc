@@ -1,6 +1,8 @@
 /* What only the device side has: streams, graphs, pointer checks, and links between GPUs. */
 #include "support/call.h"
 
+#include <thread>
+
 #ifdef RLXTEST_SIMULATED
 #include <simgpu.h>
 #endif
@@ -221,6 +223,30 @@ TEST(Stream, PeersWriteResultsIntoSymmetricOutputs)
                   {Kind::allreduce, 9000, rlxInt32, rlxAvg, 0, false, false, true}});
 }
 
+/* The root overwrites its input as soon as its stream may, and the other rank reads it late. */
+TEST(Stream, ALenderWaitsForItsLastLoan)
+{
+    constexpr size_t count = 8192;
+    Shape shape(2, Side::device);
+    shape.symmetric = shape.default_links = true;
+    shape.config.maxCTAs = 1;
+    World world(shape);
+    int *buffers[2];
+    for (Rank &r : world.ranks)
+        buffers[r.rank] = world.put(r, std::vector<int>(count, r.rank ? 0 : 7));
+    for (Rank &r : world.ranks) {
+        use(r);
+        ok(rlxBcast(buffers[r.rank], count, rlxInt, 0, r.comm, r.stream));
+        if (r.rank == 0) {
+            ok(cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(buffers[0]), 0, sizeof(int) * count,
+                               r.stream));
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        }
+    }
+    world.sync();
+    EXPECT_TRUE(world.get(world.ranks[1], buffers[1], count) == std::vector<int>(count, 7));
+}
+
 /* The second call reads what other blocks wrote in the first, and the third overwrites its input.
  */
 TEST(Stream, AGroupsCallsSeeEachOthersResultsAcrossBlocks)
@@ -243,6 +269,38 @@ TEST(Stream, AGroupsCallsSeeEachOthersResultsAcrossBlocks)
         });
         EXPECT_EQ(world.get(world.ranks[1], a[1] + from, tail), std::vector<int>(tail, 8));
         EXPECT_TRUE(world.get(world.ranks[0], b[0], count) == std::vector<int>(count, 2));
+    }
+}
+
+/* One block waits for a late peer. The others must not send the second call's input meanwhile. */
+TEST(Stream, IdleBlocksWaitForTheCallThatWritesTheirInput)
+{
+    constexpr size_t count = 32768;
+    Shape shape(2, Side::device);
+    shape.default_links = true;
+    shape.config.maxCTAs = 4;
+    shape.config.algo = "oneshot";
+    World world(shape);
+    for (const size_t at : {size_t{0}, count - 1}) {
+        int *one[2], *middle[2], *sums[2];
+        world.forget();
+        for (Rank &r : world.ranks) {
+            one[r.rank] = world.put(r, std::vector<int>{1});
+            middle[r.rank] = world.put(r, std::vector<int>(count, 0));
+            sums[r.rank] = world.put(r, std::vector<int>(count, 0));
+        }
+        for (Rank &r : world.ranks) {
+            const int i = r.rank;
+            use(r);
+            ok(rlxGroupStart());
+            ok(rlxAllReduce(one[i], middle[i] + at, 1, rlxInt, rlxSum, r.comm, r.stream));
+            ok(rlxAllReduce(middle[i], sums[i], count, rlxInt, rlxSum, r.comm, r.stream));
+            ok(rlxGroupEnd());
+            if (i == 0)
+                std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        }
+        world.sync();
+        EXPECT_EQ(world.get(world.ranks[1], sums[1] + at, 1), std::vector<int>{4}) << at;
     }
 }
 

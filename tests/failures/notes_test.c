@@ -1,4 +1,5 @@
 /* Damages the overlay's notes at random. What the check lets through must be safe to index with. */
+#include "transport/control/greeting.h"
 #include "transport/overlay/note.h"
 
 #include <stdio.h>
@@ -85,10 +86,22 @@ static rlx_note sound_note(rlx_note_kind kind)
     return note;
 }
 
+/* An error that comes during bootstrap is mended, not refused. */
+static void bound_a_damaged_error(void)
+{
+    rlx_error error;
+    memset(&error, 0x7f, sizeof error);
+    error.cause.blamed = error.cause.witness = NRANKS + 1;
+    rlx_error_bound(&error, NRANKS);
+    use_error(&error);
+}
+
 int main(void)
 {
     unsigned refused[KINDS] = {0};
     uint64_t random = 1;
+
+    bound_a_damaged_error();
     for (int round = 0; round < ROUNDS; round++) {
         rlx_note note = sound_note(round % KINDS);
         REQUIRE(rlx_note_is_valid(&note, NRANKS));
