@@ -1,4 +1,5 @@
 /* The listener, the dial and the bootstrap, on loopback. Usage: sockets_test CASE */
+#include "../support/threads_asleep.h"
 #include "check.h"
 
 #include "base/clock.h"
@@ -234,6 +235,7 @@ static void child_joins(void)
     rlxComm_t comm;
     int value = 1;
     CHECK(rlxGetUniqueId(&id) == rlxSuccess);
+    await_other_threads_asleep();
     const pid_t child = spawn();
     CHECK(rlxCommInitRank(&comm, 2, id, child == 0) == rlxSuccess);
     CHECK(rlxAllReduce(&value, &value, 1, rlxInt, rlxSum, comm, NULL) == rlxSuccess && value == 2);
@@ -324,6 +326,8 @@ static void join_until_stopped(void *arg)
     CHECK(rlx_bootstrap_join(&b, s->ticket, s->rank, s->nranks, &settings, false) ==
           (s->rank == 0 ? rlxAborted : rlxRemoteError));
     CHECK(details_of(NULL).rank == 0);
+    if (s->rank == 0) /* as init does: it may have stopped before the root had heard of it */
+        rlx_bootstrap_excuse(s->ticket, 0, rlxAborted);
 }
 
 static void stop(void)

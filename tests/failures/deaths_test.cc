@@ -2,6 +2,7 @@
  * no thread when it forks. */
 #include "failures/common.h"
 #include "life/ranks.h"
+#include "support/threads_asleep.h"
 
 #include <algorithm>
 #include <fstream>
@@ -215,7 +216,7 @@ TEST(Deaths, DuringAShrinkFailItUntilThatRankIsExcludedToo)
 TEST(Freeze, IsALossAfterTheHeartbeatAndTheRankAccusesNobodyOnWaking)
 {
     Job job(4, two_nodes);
-    job.config.heartbeat = 0.8;
+    job.config.heartbeat = 4;
     job.run([&](Rank &r) {
         rlxComm_t smaller;
         if (r.rank == 2) {
@@ -234,19 +235,19 @@ TEST(Freeze, IsALossAfterTheHeartbeatAndTheRankAccusesNobodyOnWaking)
 TEST(Freeze, OfTheWholeJobHarmsNobody)
 {
     Job job(3, two_nodes);
-    job.config.heartbeat = 0.8;
+    job.config.heartbeat = 3;
     job.run([&](Rank &r) {
         if (r.rank == 0 && fork() == 0) {
             for (const int number : {SIGSTOP, SIGCONT}) {
                 for (int rank = 0; rank < 3; rank++)
                     job.signal(rank, number);
-                usleep(number == SIGSTOP ? 1000000 : 100000);
+                usleep(number == SIGSTOP ? 3500000 : 100000);
             }
             job.arrive(0);
             _exit(0);
         }
         if (r.rank == 1)
-            ok(rlxCommSetTimeout(r.comm, 0.9));
+            ok(rlxCommSetTimeout(r.comm, 3.2));
         else
             job.await(0, 1);
         ok(sum(r, 1));
@@ -258,21 +259,21 @@ TEST(Freeze, WithoutAHeartbeatIsOnlyLateness)
     Job job(4, one_node);
     job.config.heartbeat = RLX_WAIT_FOREVER;
     job.config.algo = "ring";
-    job.killed = {2};
+    job.killed = {1}; /* named first, even if a healthy rank is slow to answer too */
     job.run([&](Rank &r) {
         rlxComm_t smaller;
-        if (r.rank == 2)
+        if (r.rank == 1)
             raise(SIGSTOP);
-        job.await_stopped(2);
+        job.await_stopped(1);
         ok(rlxCommSetTimeout(r.comm, r.rank == 0 ? 0.3 : 30));
-        EXPECT_TRUE(fails(sum(r, 8), rlxTimeout, {"not arrived: rank 2 on", "no answer"}));
+        EXPECT_TRUE(fails(sum(r, 8), rlxTimeout, {"not arrived: rank 1 on", "no answer"}));
         EXPECT_EQ(lost(r.comm), Ranks{});
         ok(rlxCommSetTimeout(r.comm, 30));
-        ok(shrink(r.comm, {2}, &smaller));
-        expect_members(smaller, r.rank, {0, 1, 3});
+        ok(shrink(r.comm, {1}, &smaller));
+        expect_members(smaller, r.rank, {0, 2, 3});
         ok(destroy(r));
         job.meet(0, 3);
-        job.signal(2, SIGKILL);
+        job.signal(1, SIGKILL);
     });
 }
 
@@ -297,6 +298,7 @@ TEST(Fork, AChildCannotHarmItsParentsCommunicatorAndMayMakeItsOwn)
 {
     Job job(2, one_node);
     job.run([](Rank &r) {
+        await_other_threads_asleep();
         const pid_t child = fork();
         if (child == 0) {
             alarm(30);

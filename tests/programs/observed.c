@@ -1,6 +1,8 @@
 /* One rank of a job that the tests watch through its trace and its counters.
  *
  * Usage: observed SCENE [THREAD_NAME]. It is in C because Python cannot load a sanitized librlx. */
+#include "../support/threads_asleep.h"
+
 #include <inttypes.h>
 #include <pthread.h>
 #include <rlx/info.h>
@@ -118,6 +120,7 @@ static void forks(void)
 {
     int status = 1;
     MUST(rlxBarrier(comm, HOST));
+    await_other_threads_asleep();
     const pid_t child = fork();
     if (child == 0) {
         MUST(rlxCommInitAll(&comm, 1, NULL));
@@ -128,18 +131,21 @@ static void forks(void)
     MUST(rlxBarrier(comm, HOST));
 }
 
-/* Rank 0 sends rank r 1000 * r bytes, and then waits for the last rank, which dawdles. */
+/* Rank 0 sends rank r 1000 * r bytes, and waits for the last rank, which dawdles after it has got
+ * its own. */
 static void traffic(void)
 {
     const int last = nranks - 1;
+    MUST(rlxGroupStart());
+    if (rank == 0)
+        MUST(rlxRecv(out, 0, rlxUint8, last, comm, HOST));
     for (int peer = 1; rank == 0 && peer < nranks; peer++)
         MUST(rlxSend(in, (size_t)peer * 1000, rlxUint8, peer, comm, HOST));
     if (rank > 0)
         MUST(rlxRecv(out, (size_t)rank * 1000, rlxUint8, 0, comm, HOST));
-    if (rank == last && usleep(500000) == 0)
+    MUST(rlxGroupEnd());
+    if (rank == last && usleep(1500000) == 0)
         MUST(rlxSend(in, 0, rlxUint8, 0, comm, HOST));
-    if (rank == 0)
-        MUST(rlxRecv(out, 0, rlxUint8, last, comm, HOST));
 
     for (int peer = 0; peer < nranks; peer++) {
         rlxTraffic_t t = {.size = sizeof t};
