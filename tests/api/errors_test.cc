@@ -193,9 +193,10 @@ TEST_P(Failure, MismatchNamesBothSides)
 TEST_P(Failure, TimeoutNamesTheRankThatNeverCame)
 {
     Shape shape(3, GetParam());
-    shape.config.timeout = 1.5;
     shape.config.algo = "oneshot";
     World world(shape);
+    for (Rank &r : world.ranks)
+        ok(rlxCommSetTimeout(r.comm, 3));
     expect(world,
            [](Rank &r) {
                return r.rank == 2

@@ -32,7 +32,7 @@ if(TARGET simgpu AND NOT RLX_TEST_HARDWARE)
   target_compile_definitions(chaos PRIVATE RLXTEST_CUDA)
   target_link_libraries(chaos PRIVATE simgpu)
 endif()
-rlx_add_test(control.chaos COMMAND chaos --runs 36 --jobs 6 LABELS heavy)
+rlx_add_test(control.chaos COMMAND chaos --runs 36 --jobs 6 --heartbeat 4 LABELS heavy)
 
 if(TARGET survive)
   rlx_add_test(control.example COMMAND survive TIMEOUT 60 ENV RLX_DEBUG=none)

@@ -262,7 +262,6 @@ void be_rank(const plan *plan_, const network *net_, board *board_, int rank_)
     setenv("SIMGPU_DEVICES", "1", 1);
     setenv("RLX_DEVICE", p->device ? "0" : "none", 1);
     setenv("RLX_NET", p->wire == UCX ? "ucx" : "tcp", 1);
-    set_number("RLX_HEARTBEAT", p->heartbeat);
     buffers_open(p->device);
 
     /* A first communicator shows how long init takes, and what UCX and CUDA keep for good. */
@@ -281,6 +280,8 @@ void be_rank(const plan *plan_, const network *net_, board *board_, int rank_)
     }
     meet(&b->warm, p->nranks);
 
+    if (p->fault == STOP || p->fault == CUT) /* the others must be noticed without it */
+        set_number("RLX_HEARTBEAT", p->heartbeat);
     doing("in init");
     arm(INIT, init_seconds * p->delay);
     rlxResult_t result =

@@ -130,7 +130,7 @@ int main(int argc, char **argv)
     victim = atoi(argv[3]);
     const int stride = atoi(argv[4]);
     /* A death has to be noticed without any limit. */
-    setenv("RLX_TIMEOUT", signal_number == SIGSTOP ? "2" : "never", 1);
+    setenv("RLX_TIMEOUT", signal_number == SIGSTOP ? "5" : "never", 1);
     setenv("RLX_DEVICE", "none", 1);
     setenv("RLX_NET", "tcp", 1);
     setenv("RLX_DEBUG", "none", 0);

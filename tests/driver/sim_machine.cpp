@@ -133,7 +133,7 @@ TEST(Settings, TheWatchdogSaysWhoWaitsForWhat)
         "SIMGPU_WATCHDOG_MS", "100",
         [] {
             const Gpu gpu(2);
-            Gate(gpu).close(gpu.stream, 400ms);
+            Gate(gpu).close(gpu.stream, 2s);
             CU(cuStreamSynchronize(gpu.stream));
         },
         "test_wait on device 2, block 0 waits at .*kernels.cu:[0-9]+; thread 0 polled .*host.* = 0"

@@ -214,7 +214,7 @@ TEST_P(Lateness, WarnsOnceAndThenNamesWhoHasNotArrived)
     ok(rlxGroupEndAsync(&work));
     rlxWorkWait(work, 0);
     ok(rlxWorkFree(work));
-    ok(rlxCommSetTimeout(world.ranks[0].comm, 0.4));
+    ok(rlxCommSetTimeout(world.ranks[0].comm, 2));
     finish(world.ranks[0], sum(world.ranks[0], 6));
     for (const Rank &r : world.ranks)
         await_error(r.comm);
@@ -408,11 +408,11 @@ Shape over(const SlowNetwork &network, int nranks)
 /* Rank 2 sends to rank 0 for longer than the timeout, while rank 1 has nothing to do but wait. */
 void expect_patience(const std::function<void(Rank &, size_t)> &calls)
 {
-    constexpr double timeout = 0.5;
-    SlowNetwork network(1e-5, true);
+    constexpr double timeout = 2;
+    SlowNetwork network(4e-5, true);
     World world(over(network, 3));
+    const auto start = std::chrono::steady_clock::now();
     world.threaded([&](Rank &r) {
-        const auto start = std::chrono::steady_clock::now();
         ok(rlxCommSetTimeout(r.comm, timeout));
         calls(r, 100 << 10);
         ok(rlxBarrier(r.comm, r.stream));

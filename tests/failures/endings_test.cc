@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <fstream>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 namespace rlxtest {
 namespace {
@@ -460,6 +461,11 @@ TEST(Scale, AMillionSmallCallsLeaveMemoryFlat)
 
 TEST(Scale, LimitsAreRefused)
 {
+    rlimit files;
+    ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &files), 0);
+    files.rlim_cur = 4096; /* a login shell's 1,024 would run out first */
+    if (setrlimit(RLIMIT_NOFILE, &files) != 0)
+        GTEST_SKIP() << "this account may not have 4,096 descriptors";
     World world(Shape(1, Side::host));
     const Rank &r = world.ranks[0];
     rlxResult_t result = rlxSuccess;

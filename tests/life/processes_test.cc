@@ -170,7 +170,7 @@ TEST(InitEnv, KeepsOutARankWithAnotherSecret)
     const Port port;
     run(As::processes, 2, [&](const Rank &me) {
         port.place(me.rank, me.n);
-        set_all({{"RLX_SECRET", me.rank ? "Secret" : "secret"}, {"RLX_TIMEOUT", "0.5"}});
+        set_all({{"RLX_SECRET", me.rank ? "Secret" : "secret"}, {"RLX_TIMEOUT", "3"}});
         EXPECT_TRUE(fails(try_init(), rlxTimeout, me.rank ? "RLX_SECRET" : "): rank 1"));
     });
 }

@@ -2,13 +2,16 @@
 
 import contextlib
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
+import traceback
 from datetime import timedelta
 
 import pytest
@@ -107,12 +110,29 @@ def meet(name):
     store.wait([f"{name}/{rank}" for rank in range(dist.get_world_size())])
 
 
+def waits_in_rlx(frame):
+    """Whether the stack has a function called wait that is rlx's, or that rlx called."""
+    stack = [each.f_code for each, _ in traceback.walk_stack(frame)]
+    folder = os.path.dirname(rlx.__file__)
+    return any(
+        callee.co_name == "wait" and any(c.co_filename.startswith(folder) for c in (callee, caller))
+        for callee, caller in itertools.pairwise(stack)
+    )
+
+
 @contextlib.contextmanager
 def interrupted():
     """Presses Ctrl-C while the block waits."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    waiter = threading.get_ident()
+
+    def press():
+        while not waits_in_rlx(sys._current_frames()[waiter]):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Thread(target=press, daemon=True).start()
         yield
 
 

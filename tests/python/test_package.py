@@ -1,5 +1,6 @@
 """The installed package, in whole programs: launchers, exits, and what the wheel carries."""
 
+import atexit
 import importlib.metadata
 import importlib.util
 import os
@@ -53,9 +54,12 @@ for crash in False, True:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, and not listening, so that the job can have it and nobody else gets it."""
+    reserved = socket.socket()
+    atexit.register(reserved.close)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved.getsockname()[1]
 
 
 def torchrun(*arguments):

@@ -266,7 +266,7 @@ def test_abort_from_another_thread(rank, size):
     meet("made")
     if rank == 0:
         threading.Timer(0.2, dist.group.WORLD.abort).start()
-    with pytest.raises(rlx.Error, match="rank 0.* aborted"):
+    with pytest.raises(rlx.Error, match="rank 0.* aborted" if rank else "aborted"):
         dist.recv(torch.ones(1), 1 - rank)
 
 

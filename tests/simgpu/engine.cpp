@@ -102,6 +102,7 @@ void Engine::wait(std::vector<OpPtr> ops, const char *caller)
         return;
     Waiter waiter{std::move(ops), caller, {}};
     waiters.push_back(&waiter);
+    reported = false; // the watchdog has something to add
     waiter.woken.wait(mutex, [&] { return all_done(waiter.ops); });
     erase_if(waiters, [&](const Waiter *each) { return each == &waiter; });
 }
