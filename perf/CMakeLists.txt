@@ -3,7 +3,7 @@ add_library(rlx_perf STATIC
   harness/launch.c harness/main.c harness/measure.c harness/options.c harness/pattern.c
   harness/results.c harness/run.c harness/table.c harness/test.c harness/types.c harness/values.c
   harness/worker.c rma/bench.c rma/flags.c rma/indexed.c rma/transfer.c)
-target_link_libraries(rlx_perf PUBLIC rlx Threads::Threads ${CMAKE_DL_LIBS} m)
+target_link_libraries(rlx_perf PUBLIC rlx_tools_driver Threads::Threads m)
 if(RLX_HAVE_MPI)
   target_compile_definitions(rlx_perf PUBLIC PERF_HAVE_MPI)
   target_link_libraries(rlx_perf PUBLIC MPI::MPI_C)

@@ -1,5 +1,8 @@
+add_library(rlx_tools_driver STATIC common/driver.c)
+target_link_libraries(rlx_tools_driver PUBLIC rlx ${CMAKE_DL_LIBS})
+
 add_library(rlx_tools STATIC common/flags.c common/gpu.c common/join.c)
-target_link_libraries(rlx_tools PUBLIC rlx ${CMAKE_DL_LIBS} m)
+target_link_libraries(rlx_tools PUBLIC rlx_tools_driver m)
 if(RLX_HAVE_MPI)
   target_compile_definitions(rlx_tools PRIVATE TOOLS_HAVE_MPI)
   target_link_libraries(rlx_tools PRIVATE MPI::MPI_C)

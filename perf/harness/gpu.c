@@ -1,72 +1,18 @@
 #include "gpu.h"
 
+#include "../../tools/common/driver.h"
 #include "fail.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
-#include <string.h>
 
-/* Each function with the suffix of its symbol, which fixes its arguments for good. A device
- * address is a 64-bit integer there, and passes as a pointer does. */
-#define DRIVER_FUNCTIONS(X)                                                                        \
-    X(Init, "", unsigned)                                                                          \
-    X(GetErrorName, "", int, const char **)                                                        \
-    X(DeviceGet, "", int *, int)                                                                   \
-    X(DevicePrimaryCtxRetain, "", struct CUctx_st **, int)                                         \
-    X(DevicePrimaryCtxRelease, "_v2", int)                                                         \
-    X(CtxSetCurrent, "", struct CUctx_st *)                                                        \
-    X(MemAlloc, "_v2", void **, size_t)                                                            \
-    X(MemFree, "_v2", void *)                                                                      \
-    X(MemcpyHtoDAsync, "_v2", void *, const void *, size_t, rlxStream_t)                           \
-    X(MemcpyDtoHAsync, "_v2", void *, const void *, size_t, rlxStream_t)                           \
-    X(StreamCreate, "", rlxStream_t *, unsigned)                                                   \
-    X(StreamDestroy, "_v2", rlxStream_t)                                                           \
-    X(StreamSynchronize, "", rlxStream_t)                                                          \
-    X(StreamBeginCapture, "_v2", rlxStream_t, int)                                                 \
-    X(StreamEndCapture, "", rlxStream_t, struct CUgraph_st **)                                     \
-    X(GraphInstantiateWithFlags, "", perf_graph *, struct CUgraph_st *, unsigned long long)        \
-    X(GraphDestroy, "", struct CUgraph_st *)                                                       \
-    X(GraphLaunch, "", perf_graph, rlxStream_t)                                                    \
-    X(GraphExecDestroy, "", perf_graph)
-
-struct CUgraph_st;
-enum { STREAM_NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1 };
-
-static struct {
-#define X(name, suffix, ...) int (*(name))(__VA_ARGS__);
-    DRIVER_FUNCTIONS(X)
-#undef X
-} cu;
-
-static void require(int result, const char *function)
+static void require(rlxResult_t result)
 {
-    const char *name = NULL;
-
-    if (result == 0)
-        return;
-    cu.GetErrorName(result, &name);
-    PERF_FAIL("%s failed: %s (%d)", function, name ? name : "unknown error", result);
+    if (result != rlxSuccess)
+        PERF_FAIL("%s", rlxGetLastError(NULL));
 }
-#define CU(name, ...) require(cu.name(__VA_ARGS__), "cu" #name)
+#define CU(name, ...) require(DRIVER_CALL(name, __VA_ARGS__))
 
-static void resolve(void *library, const char *symbol, void *function)
-{
-    void *address = dlsym(library, symbol);
-    if (!address)
-        PERF_FAIL("the CUDA driver has no %s", symbol);
-    memcpy(function, &address, sizeof address);
-}
-
-static void load(void)
-{
-    void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!library)
-        PERF_FAIL("cannot load the CUDA driver: %s", dlerror());
-#define X(name, suffix, ...) resolve(library, "cu" #name suffix, &cu.name);
-    DRIVER_FUNCTIONS(X)
-#undef X
-    CU(Init, 0);
-}
+static void load(void) { require(driver_load()); }
 
 /* One thread may drive several GPUs, so each function starts with this. */
 static void enter(const perf_gpu *gpu) { CU(CtxSetCurrent, gpu->context); }

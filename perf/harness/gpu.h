@@ -1,5 +1,5 @@
-/* The little of CUDA that the benchmarks need. The driver is loaded on first use, so they build
- * without the toolkit and run without a GPU. A failure ends the program. */
+/* The little of CUDA that the benchmarks need. The driver is loaded on first use, and a failure
+ * ends the program. */
 #ifndef PERF_GPU_H
 #define PERF_GPU_H
 

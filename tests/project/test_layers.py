@@ -17,7 +17,7 @@ MAY_INCLUDE = {
     "src/transport/": ["src/base/", "src/device/driver.h"],
     "src/host/": ["src/base/", "src/algos/", "src/device/", "src/transport/"],
     "perf/gpu/": ["perf/", "src/device/kernel/target.cuh"],
-    "perf/": [],
+    "perf/": ["tools/common/driver.h"],
     "tools/": [],
     "examples/": [],
     "compat/": [],
