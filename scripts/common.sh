@@ -16,7 +16,7 @@ is_installed() {
     [[ $(dpkg-query --show --showformat='${db:Status-Status}\n' "$1" 2>/dev/null) == installed* ]]
 }
 
-# Installs those of the named Debian packages that are missing.
+# Installs those of the named Debian packages that are missing, and fails if it cannot.
 install_packages() {
     local package missing=() as_root=()
 
@@ -31,7 +31,10 @@ install_packages() {
 
     echo "Installing: ${missing[*]}"
     if ((EUID != 0)); then
-        command -v sudo >/dev/null || fail "there is no sudo: install them as root, then try again"
+        if ! command -v sudo >/dev/null || ! sudo true; then
+            echo "That takes root, and this account has no sudo." >&2
+            return 1
+        fi
         as_root=(sudo)
     fi
     # One broken package source fails the update, though the others may have all that is needed.
@@ -51,6 +54,15 @@ install_build_packages() {
         packages+=(openmpi-bin libopenmpi-dev)
     fi
     install_packages "${packages[@]}"
+}
+
+# For a user who may have no root, as on most clusters: nearly all of those packages are optional.
+try_to_install_build_packages() {
+    install_build_packages "$@" && return
+    if ! command -v cmake >/dev/null || ! command -v "${CC:-cc}" >/dev/null; then
+        fail "rlx needs CMake and a C compiler: have those installed, then try again"
+    fi
+    echo "Going on without them."
 }
 
 # Debian's mpicc comes in another package than the headers that it needs.
