@@ -42,9 +42,10 @@ typedef struct {
 /** Record `tuning` in the file at `path`, for the topology that `comm` has on this kind of memory.
  * It is a local call, for one rank to make.
  *
- * The file's other topologies stay, and so do this one's choices for collectives that `tuning` has
- * none for. The file is replaced in one step, or is left as it was; one that is not a valid tuning
- * file is never replaced. With NULL for `tuning`, this only checks that it could be written. */
+ * The file's other topologies stay, and so do this one's rates that `tuning` does not give, and its
+ * choices for collectives that `tuning` has none for. The file is replaced in one step, or is left
+ * as it was; one that is not a valid tuning file is never replaced. With NULL for `tuning`, this
+ * only checks that it could be written. */
 RLX_API rlxResult_t rlxCommSaveTuning(rlxComm_t comm, rlxMemKind_t kind, const rlxTuning_t *tuning,
                                       const char *path);
 

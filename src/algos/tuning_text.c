@@ -34,6 +34,12 @@ typedef struct {
     unsigned seen;   /* its keys so far, a bit for each */
 } reader;
 
+/* Only a later release can write what this one does not know. */
+static bool is_later(const reader *r) { return r->release > RLX_VERSION_CODE; }
+
+/* For such a topology it returns SKIPPED, as the rest of the file may serve. */
+#define SKIPPED rlxInProgress
+
 RLX_PRINTF(2, 3) static rlxResult_t refuse(const reader *r, const char *format, ...)
 {
     char reason[RLX_MESSAGE_BYTES];
@@ -41,6 +47,11 @@ RLX_PRINTF(2, 3) static rlxResult_t refuse(const reader *r, const char *format, 
     va_start(args, format);
     vsnprintf(reason, sizeof reason, format, args);
     va_end(args);
+    if (is_later(r)) {
+        RLX_WARN("tuning file %s, line %d: skipping a topology from a later release, as here %s",
+                 r->name, r->line, reason);
+        return SKIPPED;
+    }
     return RLX_REFUSE_AS(rlxErrorBadData, "tuning file %s, line %d: %s", r->name, r->line, reason);
 }
 
@@ -147,17 +158,25 @@ static rlxResult_t read_network(reader *r)
     return rlxSuccess;
 }
 
-static rlxResult_t read_release(reader *r)
+/* Negative if it is no version. */
+static int parse_release(const char *at)
 {
-    const char *at = r->words[1];
-    r->release = 0;
+    int release = 0;
     for (int part = 0; part < 3; part++) {
         const size_t digits = strspn(at, "0123456789");
         if (digits < 1 || digits > 2 || at[digits] != (part < 2 ? '.' : '\0'))
-            return refuse(r, "release is \"%s\", but takes a version such as 0.1.0", r->words[1]);
-        r->release = 100 * r->release + (int)strtol(at, NULL, 10);
+            return -1;
+        release = 100 * release + (int)strtol(at, NULL, 10);
         at += digits + 1;
     }
+    return release;
+}
+
+static rlxResult_t read_release(reader *r)
+{
+    r->release = parse_release(r->words[1]);
+    if (r->release < 0)
+        return refuse(r, "release is \"%s\", but takes a version such as 0.1.0", r->words[1]);
     return rlxSuccess;
 }
 
@@ -246,8 +265,6 @@ static rlxResult_t only_once(reader *r, size_t key)
 
 static rlxResult_t read_entry(reader *r)
 {
-    if (!r->open)
-        return refuse(r, "\"%s\" comes before any line such as \"topology host\"", r->words[0]);
     r->open->end = r->next;
     for (size_t i = 0; i < RLX_COUNT_OF(keys); i++) {
         if (is(r, 0, keys[i].name)) {
@@ -266,8 +283,7 @@ static rlxResult_t read_entry(reader *r)
         if (is(r, 0, rlx_collective_names[c]))
             return read_choice(r, (rlxCollective_t)c);
 
-    /* Only a later release can know a key that this one does not. */
-    if (r->release <= RLX_VERSION_CODE)
+    if (!is_later(r))
         return refuse(r, "\"%s\" is not a key, a rate or a collective; correct or remove the line",
                       r->words[0]);
     RLX_INFO("tuning file %s, line %d: %s is for a later release", r->name, r->line, r->words[0]);
@@ -276,10 +292,8 @@ static rlxResult_t read_entry(reader *r)
 
 static rlxResult_t close_topology(const reader *r)
 {
-    if (!r->open)
-        return rlxSuccess;
     rlx_shape *s = &r->open->shape;
-    const reader head = {.name = r->name, .line = r->open->line};
+    const reader head = {.name = r->name, .line = r->open->line, .release = r->release};
 
     if (!s->ranks || !s->nodes)
         return refuse(&head, "this topology needs a line for %s", s->ranks ? "nodes" : "ranks");
@@ -307,7 +321,6 @@ static rlxResult_t open_topology(reader *r)
     rlx_tuning *t = r->tuning;
     size_t fabric = 0;
 
-    RLX_TRY(close_topology(r));
     RLX_TRY(expect_values(r, 1, "host"));
     while (fabric < RLX_COUNT_OF(fabrics) && !is(r, 1, fabrics[fabric]))
         fabric++;
@@ -324,8 +337,39 @@ static rlxResult_t open_topology(reader *r)
                            .line = r->line,
                            .start = r->start,
                            .end = r->next};
-    r->release = RLX_VERSION_CODE;
     r->seen = 0;
+    return rlxSuccess;
+}
+
+/* Of the topology that starts on this line. */
+static int release_ahead(reader r)
+{
+    rlx_tuning unused = {0};
+    r.tuning = &unused;
+    const bool given = next_line(&r) == rlxSuccess && r.nwords == 2 && is(&r, 0, "release");
+    return given ? parse_release(r.words[1]) : RLX_VERSION_CODE;
+}
+
+/* Stops on the line after it. */
+static rlxResult_t read_topology(reader *r)
+{
+    const size_t before = r->tuning->topologies.count;
+    if (!is(r, 0, "topology"))
+        return refuse(r, "\"%s\" comes before any line such as \"topology host\"", r->words[0]);
+    r->release = release_ahead(*r);
+    rlxResult_t result = open_topology(r);
+    while (result == rlxSuccess || result == SKIPPED) {
+        RLX_TRY(next_line(r));
+        if (is(r, 0, "topology") || is(r, 0, "end"))
+            break;
+        if (result == rlxSuccess)
+            result = read_entry(r);
+    }
+    if (result == rlxSuccess)
+        result = close_topology(r);
+    if (result != SKIPPED)
+        return result;
+    r->tuning->topologies.count = before;
     return rlxSuccess;
 }
 
@@ -378,14 +422,11 @@ rlxResult_t rlx_tuning_parse(const char *name, const char *text, size_t bytes, r
         r.next = 3;
     RLX_TRY(read_format(&r));
     RLX_TRY(find_end(r));
-    for (;;) {
-        RLX_TRY(next_line(&r));
-        if (is(&r, 0, "end"))
-            break;
-        RLX_TRY(is(&r, 0, "topology") ? open_topology(&r) : read_entry(&r));
-    }
+    RLX_TRY(next_line(&r));
+    while (!is(&r, 0, "end"))
+        RLX_TRY(read_topology(&r));
     tuning->end = r.start;
-    return close_topology(&r);
+    return rlxSuccess;
 }
 
 static void write_shape(FILE *out, const rlx_shape *s)
@@ -401,10 +442,12 @@ static void write_shape(FILE *out, const rlx_shape *s)
 }
 
 /* As two integers, since %f would follow the program's locale. */
-static void write_rates(FILE *out, const rlxRates_t *rates)
+static void write_rates(FILE *out, const rlxRates_t *news, const rlx_tuned *old)
 {
     for (const rlx_rate *rate = rlx_rates; rate->name; rate++) {
-        const long long value = llround(rlx_rate_get(rate, rates) * 10000);
+        const double given = news ? rlx_rate_get(rate, news) : 0;
+        const long long value =
+            llround((given == 0 && old ? rlx_rate_get(rate, &old->rates) : given) * 10000);
         if (value)
             fprintf(out, "    %s %lld.%04lld %s\n", rate->name, value / 10000, value % 10000,
                     rate->unit);
@@ -454,8 +497,7 @@ static rlxResult_t splice(const char *old, size_t old_bytes, const rlx_tuning *p
 
     fwrite(old, 1, start, out);
     write_shape(out, shape);
-    if (news->rates)
-        write_rates(out, news->rates);
+    write_rates(out, news->rates, replaced);
     write_choices(out, news, replaced);
     fputs(replaced ? "" : "\n", out);
     fwrite(old + end, 1, old_bytes - end, out);

@@ -93,6 +93,18 @@ class FormatTest(FileTest):
             self.assertEqual((got[8], "*" in got[2048], got[65536]), ("oneshot*", False, "tree*"))
             self.assertIn("line 17: this release has no swing", plan(path).err)
 
+    def test_a_later_topology_that_cannot_be_read_spoils_no_other(self):
+        for kind, lines in [
+            ("device-switch", "ranks 3\nnodes 1"),
+            ("host", "ranks 4\nnodes 2\nnetwork tcp\nplacement cyclic"),
+            ("host", "ranks 3\nnodes 1\nranks-per-core 3\nrails 2"),
+        ]:
+            later = f"topology {kind}\nrelease 99.0.0\n{lines}\nallreduce 0 direct\n"
+            for next_line in ["topology device-peer", "end\n"]:
+                path = self.write(TEXT.replace(next_line, later + next_line, 1))
+                self.assertEqual(self.choices(path), self.choices(FIXTURE))
+                self.assertIn("skipping a topology from a later release", plan(path).err)
+
     def test_damage(self):
         current = re.sub(r" +release .*", "", TEXT)
         many = "".join(f"reduce {size} tree\n" for size in range(65))
@@ -184,6 +196,7 @@ class WriteTest(FileTest):
         self.output(self.job("3", f"save={link}"))
         self.assertIn("world tree file 7.25 6", self.output(self.job("3")))
         text = self.path.read_text()
+        self.assertIn("reduce-bandwidth 80.0000 GB/s", text)
         self.assertTrue(text.startswith(TEXT[: TEXT.index("topology host")]))
         self.assertTrue(text.endswith(TEXT[TEXT.index("    reduce 0 tree") :]))
         self.assertEqual((link.is_symlink(), self.path.stat().st_mode & 0o777), (True, 0o640))
