@@ -5,6 +5,7 @@
 #include "base/types.h"
 #include "base/util.h"
 
+#include <assert.h>
 #include <rlx/info.h>
 
 #define RLX_COLLECTIVES 8
@@ -56,6 +57,8 @@ typedef struct {
     uint64_t bytes; /* of the message, of a block, or of this chunk where blocks vary */
     uint64_t call;  /* low half: rlx_call_word(); high half: the collective's number */
 } rlx_signature;
+
+static_assert(rlxNumTypes <= 16, "a call's word has four bits for its type");
 
 /* A receive signs as the send that it expects. */
 RLX_INLINE uint32_t rlx_call_word(unsigned kind, unsigned type, unsigned op, unsigned root)

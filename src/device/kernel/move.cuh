@@ -232,6 +232,7 @@ RLX_DEVICE bool move(const Move &m, const rlx_gpu_rank &me)
     case rlxFloat8e4m3:
         return move_as<Float8<3>>(m, op, fit, me);
     default:
+        static_assert(rlxFloat8e5m2 + 1 == rlxNumTypes, "a new type needs its case");
         return move_as<Float8<2>>(m, op, fit, me);
     }
 }
