@@ -6,7 +6,7 @@ add_library(rlx_nccl SHARED
   algo.c collectives.c comm.c device.c ending.c error.c group.c init.c memory.c settings.c step.c)
 target_link_libraries(rlx_nccl PRIVATE rlx Threads::Threads)
 # The thread of a non-blocking call may outlive every communicator, so it is never unloaded.
-target_link_options(rlx_nccl PRIVATE LINKER:-z,nodelete)
+target_link_options(rlx_nccl PRIVATE LINKER:-z,nodelete,--exclude-libs,ALL)
 set_target_properties(rlx_nccl PROPERTIES
   OUTPUT_NAME nccl SOVERSION 2 C_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/nccl

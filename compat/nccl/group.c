@@ -53,9 +53,11 @@ static ncclResult_t end(const char *function, rlxSimInfo_t *simulation)
     if (--group.depth > 0)
         return ncclSuccess;
 
-    const bool starts = !simulation && group.refusal.result == ncclSuccess;
-    nccl_error_keep(&group.refusal,
-                    nccl_from_rlx(starts ? rlxGroupEnd() : rlxGroupSimulateEnd(simulation)));
+    if (group.refusal.result != ncclSuccess)
+        rlxGroupDiscard();
+    else
+        nccl_error_keep(&group.refusal, nccl_from_rlx(simulation ? rlxGroupSimulateEnd(simulation)
+                                                                 : rlxGroupEnd()));
     return nccl_steps_run(group.steps, &group.refusal);
 }
 

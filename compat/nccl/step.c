@@ -74,7 +74,7 @@ static ncclResult_t make_all(batch *b)
     FOR_EACH(s, b->steps)
     {
         if (s->kind == NCCL_SPLIT && s->comm->revoked != s->was_revoked) {
-            rlxGroupSimulateEnd(NULL);
+            rlxGroupDiscard();
             return NCCL_FAIL(ncclInvalidUsage, "ncclCommSplit: the communicator has been revoked");
         }
     }

@@ -48,7 +48,7 @@ typedef struct {
     size_t size;
     const char *name;         /**< The environment variable. */
     const char *configField;  /**< Its field in rlxConfig_t, or NULL. */
-    const char *defaultValue; /**< Empty if it is unset by default. */
+    const char *defaultValue; /**< The library's own; empty if that is unset. */
     const char *value;        /**< From the environment, or NULL. A secret shows as "(set)". */
     const char *help;
     char accepts[128];

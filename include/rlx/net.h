@@ -4,8 +4,9 @@
  * none, but need not keep their order. rlx does its own flow control, and has a place for every
  * message at the moment when it arrives. All memory is host memory.
  *
- * rlx opens one instance for a rank's host calls and one for its GPU calls. One thread at a time
- * uses an instance, though not always the same thread. Only close() may wait.
+ * rlx opens any number of instances for a rank, at any time in a communicator's life: today one
+ * each for host calls, GPU calls and one-sided calls. One thread at a time uses an instance, though
+ * not always the same thread. Only close() may wait.
  *
  * A function that fails says why with rlxSetLastError(). The instance is then only closed. */
 #ifndef RLX_NET_H

@@ -279,12 +279,18 @@ RLX_API rlxResult_t rlxRecv(void *recv, size_t count, rlxDataType_t type, int pe
 
 /** Hold back this thread's calls, init and split included, until the matching end. Groups nest;
  * the outermost end starts everything. On each communicator the collectives run in posting order,
- * and the sends and receives run beside them, in any order. */
+ * and the sends and receives run beside them, in any order. An end that is refused for its
+ * arguments acts as rlxGroupDiscard(). */
 RLX_API rlxResult_t rlxGroupStart(void);
 
 /** Start the group's calls. Returns when those on host memory are done and those on streams are
  * queued. If a call in the group was refused, none is started, and this returns its error. */
 RLX_API rlxResult_t rlxGroupEnd(void);
+
+/** End a group and start none of its calls, as an error path may need to; the last error stays.
+ * Inside another group it counts as a refused call. One-sided calls on host memory have started
+ * already, and are waited for. */
+RLX_API rlxResult_t rlxGroupDiscard(void);
 
 typedef struct {
     size_t size;
@@ -296,9 +302,9 @@ typedef struct {
         sizeof(rlxSimInfo_t), -1.0f                                                                \
     }
 
-/** End a group as rlxGroupEnd() does, but start none of its calls. The outermost end gives the cost
- * model's estimate for the collectives of the busiest communicator; sends and receives are not
- * counted. `info` may be NULL, just to drop the calls. */
+/** End a group as rlxGroupEnd() does, except that the outermost end starts none of the calls. It
+ * gives the cost model's estimate for the collectives of the busiest communicator; sends and
+ * receives are not counted. */
 RLX_API rlxResult_t rlxGroupSimulateEnd(rlxSimInfo_t *info);
 
 /* Work handles */

@@ -67,7 +67,9 @@ RLX_API rlxResult_t rlxLocalAlloc(void **ptr, size_t bytes, rlxComm_t comm);
 /** NULL is accepted. */
 RLX_API rlxResult_t rlxLocalFree(void *ptr, rlxComm_t comm);
 
-/** The bytes that this rank's calls have put and got; a captured call counts once. */
+/** The bytes that this rank's calls have put and got, on arrays too, where an update counts as a
+ * put and a gather as a get. A captured call counts once; atomics, signals and messages do not
+ * count. */
 RLX_API rlxResult_t rlxCommGetRmaBytes(rlxComm_t comm, uint64_t *put, uint64_t *got);
 
 /* Atomics, on host memory. `type` is a 32- or 64-bit integer, `sym` is aligned to it, and values
@@ -75,14 +77,15 @@ RLX_API rlxResult_t rlxCommGetRmaBytes(rlxComm_t comm, uint64_t *put, uint64_t *
  * processor's own atomic instructions. `old` is NULL, or gets the element's value before the
  * operation. */
 
+/** No value is one of rlxRedOp_t, so rlxMax in place of rlxAtomicMax is refused. */
 typedef enum {
-    rlxAtomicAdd = 0,
-    rlxAtomicSwap = 1,
-    rlxAtomicAnd = 2,
-    rlxAtomicOr = 3,
-    rlxAtomicXor = 4,
-    rlxAtomicMin = 5,
-    rlxAtomicMax = 6,
+    rlxAtomicAdd = 64,
+    rlxAtomicSwap = 65,
+    rlxAtomicAnd = 66,
+    rlxAtomicOr = 67,
+    rlxAtomicXor = 68,
+    rlxAtomicMin = 69,
+    rlxAtomicMax = 70,
     rlxMaxAtomicOp = INT_MAX
 } rlxAtomicOp_t;
 

@@ -136,7 +136,10 @@ typedef struct {
 typedef struct rlxNet rlxNet_t; /**< See <rlx/net.h>. */
 
 /** A communicator's settings. Start from RLX_CONFIG_INITIALIZER. A field that is left as it is
- * takes its value from the environment variable beside it, or else the default. */
+ * takes its value from the environment variable beside it, or else the default.
+ *
+ * RLX_CONFIG_UNDEF_INT is for the fields up to `heapBytes`. In those that later releases add, it is
+ * 0 that means "not given". */
 typedef struct {
     size_t size;
     const char *algo;        /**< RLX_ALGO: "auto", an algorithm, or lists of them. */

@@ -78,15 +78,16 @@ def run_aside(
         returned.set()
 
     thread = threading.Thread(target=run, name="rlx-setup", daemon=True)
-    thread.start()
     try:
+        thread.start()
         while not returned.wait(SLICE):
             pass
     except BaseException:
         cancel()
         raise
     finally:
-        thread.join()
+        if thread.is_alive():
+            thread.join()
     if errors:
         raise errors[0]
 
@@ -180,7 +181,7 @@ class Handle:
             result = self.library.rlxGroupEndWait(work, SLICE if blocking else _HEAD_START)
         except BaseException:
             if not work:
-                self.library.rlxGroupSimulateEnd(None)
+                self.library.rlxGroupDiscard()
             raise
         finally:
             if work:
@@ -204,7 +205,7 @@ class Handle:
             self._open_group(calls, stream)
             result = self.library.rlxGroupEnd()
         except BaseException:
-            self.library.rlxGroupSimulateEnd(None)
+            self.library.rlxGroupDiscard()
             raise
         self.check(result)
 

@@ -130,7 +130,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "rlxGroupStart": [],
     "rlxGroupEnd": [],
     "rlxGroupEndWait": [_NEW, c_double],
-    "rlxGroupSimulateEnd": [_P],
+    "rlxGroupDiscard": [],
     "rlxWorkTest": [_P],
     "rlxWorkWait": [_P, c_double],
     "rlxWorkFree": [_P],

@@ -89,6 +89,11 @@ void rlx_error_keep(rlx_error *error, rlxResult_t result)
 
 void rlx_error_keep_last(rlx_error *error) { rlx_error_keep(error, last_error()->result); }
 
+void rlx_error_restore(const rlx_error *error)
+{
+    set_last(error->result, error->cause, error->message);
+}
+
 rlxResult_t rlx_error_raise(const rlx_error *error)
 {
     if (error->result == rlxSuccess)

@@ -110,8 +110,9 @@ void rlx_error_explain(const rlx_error *error, rlxErrorDetails_t *details);
  */
 void rlx_error_keep(rlx_error *error, rlxResult_t result);
 
-/* The same with the result that it was reported with, to put it back after a query. */
+/* These save the thread's last error, or that it has none, and put it back. */
 void rlx_error_keep_last(rlx_error *error);
+void rlx_error_restore(const rlx_error *error);
 
 /* Returns the kept result; a failure becomes this thread's last error. */
 rlxResult_t rlx_error_raise(const rlx_error *error);

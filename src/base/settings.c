@@ -86,8 +86,8 @@ static const setting table[] = {
          "What carries data between nodes: auto is UCX if every rank can load it, or else TCP."},
     {"RLX_NET_BUFFSIZE", "16M", AT(net_bytes), FIELD(netBuffBytes), .kind = SIZE, .shared = true,
      .min = 1, .max = 1024 * MIB,
-     .help = "Memory for a rank's data on its way to and from other nodes, once for host calls and "
-             "once for GPU calls."},
+     .help = "Memory for a rank's data on its way to and from other nodes, once each for host "
+             "calls, GPU calls and one-sided calls."},
     {"RLX_SOCKET_IFNAME", "", AT(ifname), .kind = TEXT,
      .help = "Interfaces for reaching other nodes: prefixes with commas between them, after ^ to "
              "exclude them, after = to match whole names. Loopback serves if there is no other."},
@@ -98,9 +98,9 @@ static const setting table[] = {
     {"RLX_SECRET", "", AT(secret), .kind = SECRET,
      .help = "For rlxCommInitEnv: text that all ranks of the job know and nobody else does."},
     {"RLX_RANK", "", AT(rank), .kind = NUMBER, .max = RLX_MAX_RANKS - 1,
-     .help = "For rlxCommInitEnv: this process's rank, if no launcher gives it."},
+     .help = "For rlxCommInitEnv: this process's rank, in place of the launcher's."},
     {"RLX_NRANKS", "", AT(nranks), .kind = NUMBER, .min = 1, .max = RLX_MAX_RANKS,
-     .help = "For rlxCommInitEnv: the number of ranks, if no launcher gives it."},
+     .help = "For rlxCommInitEnv: the number of ranks, in place of the launcher's."},
 };
 
 #define FOR_EACH_SETTING(s)                                                                        \
@@ -299,17 +299,19 @@ static rlxResult_t load(const setting *s, rlx_settings *settings)
     return parse(s, settings, given ? given : "", false);
 }
 
-rlxResult_t rlxSetSettingDefault(const char *name, const char *value)
+rlxResult_t rlx_settings_set_default(const char *name, const char *value,
+                                     rlxResult_t (*check)(const rlx_settings *))
 {
     const setting *s = table, *end = table + RLX_COUNT_OF(table);
-    rlx_settings trial;
-    RLX_NEED(name);
+    rlx_settings trial = {.algo = "auto"};
     while (s < end && strcmp(s->name, name) != 0)
         s++;
     if (s == end)
-        return RLX_REFUSE("%s: \"%.64s\" is not a setting; rlx-info lists them", __func__, name);
+        return RLX_REFUSE("rlxSetSettingDefault: \"%.64s\" is not a setting; rlx-info lists them",
+                          name);
     value = skip_spaces(value ? value : "");
     RLX_TRY(parse(s, &trial, value, false));
+    RLX_TRY(check(&trial));
 
     atomic_store(&defaults.used, true);
     pthread_mutex_lock(&defaults.lock);

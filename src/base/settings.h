@@ -47,6 +47,10 @@ void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *share
 rlxResult_t rlx_settings_compare(const rlx_shared_settings *a, int rank_a,
                                  const rlx_shared_settings *b, int rank_b);
 
+/* `check` sees the new value, among blank ones, and can refuse it. */
+rlxResult_t rlx_settings_set_default(const char *name, const char *value,
+                                     rlxResult_t (*check)(const rlx_settings *));
+
 int rlx_settings_count(void);
 
 /* Fills in `info`, then loads that one setting into `settings`. */

@@ -1,7 +1,8 @@
 /* The public structs that start with their size, as <rlx/types.h> describes them.
  *
  * The caller's struct may be shorter or longer than the library's, so the library works on a copy
- * of its own. A new field starts at the struct's old sizeof, never in its padding. */
+ * of its own. A new field starts at the struct's old sizeof, never in its padding, and leaves no
+ * padding itself, as an earlier library wants every byte that it does not know to be 0. */
 #ifndef RLX_BASE_SIZED_H
 #define RLX_BASE_SIZED_H
 

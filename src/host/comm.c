@@ -222,7 +222,7 @@ static const rlx_error *failure_of(rlxComm_t comm)
         rlx_error_keep_last(&last);
         failed = rlx_health_check(&comm->health) != rlxSuccess;
         rlx_comm_leave(comm);
-        rlx_error_raise(&last);
+        rlx_error_restore(&last);
     } else {
         failed = atomic_load(&comm->gate) & RLX_GATE_ABORTED;
     }

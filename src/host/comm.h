@@ -102,9 +102,21 @@ static inline rlxResult_t rlx_comm_enter(rlxComm_t comm, const char *function)
 static inline void rlx_comm_leave_at(const rlxComm_t *comm) { rlx_comm_leave(*comm); }
 
 /* Returns from the calling function unless it can enter, and leaves when that returns. */
-#define RLX_ENTER(comm)                                                                            \
-    RLX_TRY(rlx_comm_enter(comm, __func__));                                                       \
+#define RLX_ENTER(comm) RLX_ENTER_BY(comm, rlx_comm_enter(comm, __func__))
+#define RLX_ENTER_BY(comm, entry)                                                                  \
+    RLX_TRY(entry);                                                                                \
     __attribute__((cleanup(rlx_comm_leave_at), unused)) rlxComm_t rlx_entered = (comm)
+
+/* Refuses a buffer that the CPU cannot use: NULL, or device memory. */
+static inline rlxResult_t rlx_comm_check_host_buffer(rlxComm_t comm, const char *function,
+                                                     const char *name, const void *at)
+{
+    if (!at)
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: %s is NULL", function, name);
+    return comm->binding.ordinal == RLX_DEVICE_NONE
+               ? rlxSuccess
+               : rlx_gpu_check_host_buffer(function, name, (uint64_t)at);
+}
 
 /* Returns the failure to a call that came after it. */
 rlxResult_t rlx_comm_refuse_failed(rlxComm_t comm);

@@ -177,16 +177,22 @@ static rlxResult_t queue_stream_tasks(group *g)
 }
 
 /* Those have started already, and their buffers are about to be the caller's again. */
-static rlxResult_t finish_one_sided(const group *g, rlxResult_t refusal)
+static void finish_one_sided(const group *g)
 {
-    rlx_error kept = {0};
-    rlx_error_keep(&kept, refusal);
+    rlx_error last = {0};
+    rlx_error_keep_last(&last);
     for (size_t i = 0; i < g->tasks.count; i++) {
         const rlx_task *task = &g->tasks.at[i];
         if (task->flushes && rlx_is_p2p(task->kind) && task->comm->engine.station)
             rlx_station_flush(task->comm->engine.station);
     }
-    return rlx_error_raise(&kept);
+    rlx_error_restore(&last);
+}
+
+static void free_blocks(const group *g)
+{
+    for (size_t i = 0; i < g->tasks.count; i++)
+        free(g->tasks.at[i].blocks);
 }
 
 static bool is_few_on_one_engine(const group *g)
@@ -208,7 +214,7 @@ static rlxResult_t start(group *g, rlxWork_t *work, double patience)
         result = queue_stream_tasks(g);
 
     if (result != rlxSuccess) {
-        result = finish_one_sided(g, result);
+        finish_one_sided(g);
     } else if (!work && !rlx_tracing() && is_few_on_one_engine(g)) {
         result = rlx_sprint_run(&g->tasks.at->comm->engine, g->tasks.at, g->tasks.count);
     } else if (work || g->tasks.count) {
@@ -217,18 +223,23 @@ static rlxResult_t start(group *g, rlxWork_t *work, double patience)
         g->tasks.room = 0;
         return rlx_work_start(tasks, g->tasks.count, work, patience);
     }
-    for (size_t i = 0; i < g->tasks.count; i++)
-        free(g->tasks.at[i].blocks);
+    free_blocks(g);
     return result;
+}
+
+static rlxResult_t check_open(const char *function)
+{
+    RLX_TRY(rlx_check_not_in_callback(function));
+    if (!rlx_open_group)
+        return RLX_FAIL(rlxInvalidUsage,
+                        "%s: this thread has no open group; call rlxGroupStart first", function);
+    return rlxSuccess;
 }
 
 static rlxResult_t end(const char *function, rlxWork_t *work, double patience)
 {
     group *g = rlx_open_group;
-    RLX_TRY(rlx_check_not_in_callback(function));
-    if (!g)
-        return RLX_FAIL(rlxInvalidUsage,
-                        "%s: this thread has no open group; call rlxGroupStart first", function);
+    RLX_TRY(check_open(function));
     if (work && g->depth > 1)
         return RLX_FAIL(
             rlxInvalidUsage,
@@ -254,18 +265,33 @@ rlxResult_t rlxGroupStart(void)
 
 rlxResult_t rlxGroupEnd(void) { return end(__func__, NULL, 0); }
 
+/* An end with a bad argument still ends the group. Left open, it would swallow the thread's later
+ * calls, each with rlxSuccess. */
+static rlxResult_t refuse_end(rlxResult_t result)
+{
+    if (rlx_group_is_open() && !rlx_in_callback) {
+        rlx_group_note(result);
+        rlxGroupDiscard();
+    }
+    return result;
+}
+
 rlxResult_t rlxGroupEndAsync(rlxWork_t *work)
 {
-    RLX_NEED(work);
+    if (!work)
+        return refuse_end(RLX_REFUSE("%s: work is NULL", __func__));
     *work = NULL;
     return end(__func__, work, 0);
 }
 
 rlxResult_t rlxGroupEndWait(rlxWork_t *work, double seconds)
 {
-    RLX_NEED(work);
+    if (!work)
+        return refuse_end(RLX_REFUSE("%s: work is NULL", __func__));
     *work = NULL;
-    RLX_TRY(rlx_work_check_seconds(__func__, seconds));
+    const rlxResult_t checked = rlx_work_check_seconds(__func__, seconds);
+    if (checked != rlxSuccess)
+        return refuse_end(checked);
     RLX_TRY(end(__func__, work, seconds < 0 ? INFINITY : seconds));
     const rlxResult_t result = rlxWorkTest(*work);
     if (result != rlxInProgress) {
@@ -273,6 +299,39 @@ rlxResult_t rlxGroupEndWait(rlxWork_t *work, double seconds)
         *work = NULL;
     }
     return result;
+}
+
+/* Ranks that wait for this one's inits are told. The caller may be dropping the group because of
+ * the thread's last error, so that stays. */
+static void drop(group *g)
+{
+    static const rlx_error dropped = {rlxInvalidUsage, {0}, "its group was discarded"};
+    rlx_error last = {0};
+
+    rlx_open_group = NULL;
+    if (g->inits.count) {
+        rlx_error_keep_last(&last);
+        rlx_init_cancel(g->inits.at, g->inits.count,
+                        rlx_error_raise(g->refusal.result != rlxSuccess ? &g->refusal : &dropped));
+        rlx_error_restore(&last);
+    }
+    finish_one_sided(g);
+    free_blocks(g);
+    for (size_t i = 0; i < g->comms.count; i++)
+        rlx_comm_leave(g->comms.at[i]);
+    retire(g);
+}
+
+rlxResult_t rlxGroupDiscard(void)
+{
+    static const rlx_error inner = {rlxInvalidUsage, {0}, "a group inside this one was discarded"};
+    group *g = rlx_open_group;
+    RLX_TRY(check_open(__func__));
+    if (--g->depth == 0)
+        drop(g);
+    else if (g->refusal.result == rlxSuccess)
+        g->refusal = inner;
+    return rlxSuccess;
 }
 
 static void estimate(const group *g, rlxSimInfo_t *info)
@@ -284,18 +343,15 @@ static void estimate(const group *g, rlxSimInfo_t *info)
     rlx_sized_copy(info, &(rlxSimInfo_t){sizeof *info, (float)longest});
 }
 
-/* The calls are dropped in the way that a refused one drops them. */
 rlxResult_t rlxGroupSimulateEnd(rlxSimInfo_t *info)
 {
-    static const rlx_error dropped = {rlxInvalidUsage, {0}, "the group was only simulated"};
     group *g = rlx_open_group;
-    if (info)
-        RLX_TRY(RLX_SIZED_CHECK(__func__, info));
-    if (info && g && g->depth == 1 && g->refusal.result == rlxSuccess)
-        estimate(g, info);
-    if (!g || g->depth > 1 || rlx_in_callback || g->refusal.result != rlxSuccess)
+    const rlxResult_t checked = RLX_SIZED_CHECK(__func__, info);
+    if (checked != rlxSuccess)
+        return refuse_end(checked);
+    RLX_TRY(check_open(__func__));
+    if (g->depth > 1 || g->refusal.result != rlxSuccess)
         return end(__func__, NULL, 0);
-    g->refusal = dropped;
-    end(__func__, NULL, 0);
-    return rlxSuccess;
+    estimate(g, info);
+    return rlxGroupDiscard();
 }

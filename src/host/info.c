@@ -88,6 +88,12 @@ rlxResult_t rlxGetSettingInfo(int index, rlxSettingInfo_t *info)
     return is_algo && result == rlxSuccess ? rlx_planner_check(&settings) : result;
 }
 
+rlxResult_t rlxSetSettingDefault(const char *name, const char *value)
+{
+    RLX_NEED(name);
+    return rlx_settings_set_default(name, value, rlx_planner_check);
+}
+
 const char *rlxGetCollectiveName(rlxCollective_t collective)
 {
     return (unsigned)collective < RLX_COLLECTIVES ? rlx_collective_names[collective] : NULL;

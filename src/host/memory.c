@@ -1,5 +1,6 @@
 #include "host/memory.h"
 
+#include "host/array/array.h"
 #include "host/comm.h"
 #include "host/rma/access.h"
 
@@ -162,6 +163,10 @@ rlxResult_t rlxSymAlloc(void **ptr, size_t bytes, rlxMemKind_t kind, rlxComm_t c
 rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm)
 {
     RLX_ENTER(comm);
+    if (ptr && rlx_array_starts_at(comm, ptr))
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "rlxSymFree: %p is an array's memory, which rlxArrayDestroy frees",
+                             ptr);
     if (!ptr || rlx_heap_give_back(&comm->memory.heaps[rlxMemHost], ptr) ||
         rlx_heap_give_back(&comm->memory.heaps[rlxMemDevice], ptr))
         return rlxSuccess;

@@ -35,8 +35,7 @@ RLX_INLINE rlxResult_t lay_out_evenly(const rlx_request *r, bool sends, bool rec
     task->reach.recv = !receives ? 0 : call->recv == RLX_HOLDS_BLOCK ? bytes : total;
 
     const uint64_t send = task->op.send, recv = task->op.recv, own = roster->rank * bytes;
-    task->in_place = task->reach.send && task->reach.recv && send < recv + task->reach.recv &&
-                     recv < send + task->reach.send;
+    task->in_place = rlx_buffers_overlap(send, recv, task->reach);
     if (!task->in_place || !send || !recv)
         return rlxSuccess;
     if (call->send == RLX_HOLDS_BLOCKS && call->recv == RLX_HOLDS_BLOCKS)

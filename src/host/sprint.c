@@ -129,7 +129,7 @@ rlxResult_t rlx_sprint_run(rlx_engine *engine, rlx_task *tasks, size_t count)
 RLX_INLINE bool suit(const rlx_routine *routine, uint64_t send, uint64_t recv, bool *in_place)
 {
     const rlx_reach reach = routine->task.reach;
-    *in_place = reach.send && reach.recv && send < recv + reach.recv && recv < send + reach.send;
+    *in_place = rlx_buffers_overlap(send, recv, reach);
     return (!reach.send || (send && !(send & routine->misaligned))) &&
            (!reach.recv || (recv && !(recv & routine->misaligned))) &&
            (!*in_place || send - recv == routine->in_place_at);

@@ -51,4 +51,9 @@ static inline size_t rlx_task_queue(const rlx_task *task)
     return rlx_is_p2p(task->kind) ? 1 + 2 * (size_t)task->root + (task->kind == RLX_RECV) : 0;
 }
 
+RLX_INLINE bool rlx_buffers_overlap(uint64_t send, uint64_t recv, rlx_reach reach)
+{
+    return reach.send && reach.recv && send < recv + reach.recv && recv < send + reach.send;
+}
+
 #endif

@@ -183,15 +183,15 @@ private:
     {
         static const rlxRedOp_t same[] = {rlxSum,    rlxSum, rlxBitAnd, rlxBitOr,
                                           rlxBitXor, rlxMin, rlxMax};
-        auto op = static_cast<rlxAtomicOp_t>(random_() % 7);
-        if (is_float(type_) && same[op] >= rlxBitAnd)
+        auto op = static_cast<rlxAtomicOp_t>(rlxAtomicAdd + random_() % 7);
+        if (is_float(type_) && same[op - rlxAtomicAdd] >= rlxBitAnd)
             op = rlxAtomicAdd;
         for (int batch = 0; batch < (op == rlxAtomicSwap ? 1 : 2); batch++) {
             const Bytes operands = draw(n);
-            const Bytes after =
-                op == rlxAtomicSwap
-                    ? operands
-                    : reduce(type_, same[op], {element(at), operands.data()}, n, false);
+            const Bytes after = op == rlxAtomicSwap
+                                    ? operands
+                                    : reduce(type_, same[op - rlxAtomicAdd],
+                                             {element(at), operands.data()}, n, false);
             memcpy(element(at), after.data(), after.size());
             std::vector<size_t> indices(n);
             std::iota(indices.begin(), indices.end(), at);
@@ -414,6 +414,12 @@ void refuse_transfers(rlxArray_t a, const Rank &r)
     refused(rlxArrayUpdate(indices, ones, 2, rlxMaxAtomicOp, a, host_stream), "unknown operation");
     refused(rlxArrayUpdate(indices, nullptr, 2, rlxAtomicAdd, a, host_stream), "values is NULL");
     refused(rlxArrayGather(ones, indices, 4, a, host_stream), "indices[2] is 10");
+    refused(rlxArrayGather(ones, indices, SIZE_MAX, a, host_stream), "1 TiB");
+    refused(rlxArrayUpdate(indices, ones, 2, static_cast<rlxAtomicOp_t>(rlxMax), a, host_stream),
+            "unknown operation");
+    void *part;
+    ok(rlxArrayLocal(&part, &offset, a));
+    refused(rlxSymFree(part, r.comm), "rlxArrayDestroy");
     refused(rlxArrayGather(ones, nullptr, 1, a, host_stream), "indices is NULL");
     refused(rlxArrayReduce(ones, rlxProd, a, host_stream), "takes rlxSum");
     refused(rlxArrayReduce(ones, rlxSum, a, RLX_STREAM_HOST_DEFERRED), "blocks", rlxInvalidUsage);
@@ -454,6 +460,22 @@ TEST(ArrayMisuse, IsRefusedAndChangesNothing)
         EXPECT_EQ(total(a, rlxFloat, rlxMax), 0);
         ok(rlxArrayDestroy(a));
         ok(rlxArrayDestroy(b));
+    });
+}
+
+TEST(ArrayBatches, CountAsPutsAndGets)
+{
+    World(shape_on(Side::host, "0", 1)).threaded([](Rank &r) {
+        rlxArray_t a = make(r, 10, rlxInt32, rlxLayoutBlock);
+        const size_t indices[] = {1, 1, 9};
+        int32_t values[] = {1, 2, 3};
+        uint64_t put, got;
+        ok(rlxArrayUpdate(indices, values, 3, rlxAtomicAdd, a, host_stream));
+        ok(rlxArrayGather(values, indices, 2, a, host_stream));
+        ok(rlxCommGetRmaBytes(r.comm, &put, &got));
+        EXPECT_EQ(put, 12U);
+        EXPECT_EQ(got, 8U);
+        ok(rlxArrayDestroy(a));
     });
 }
 

@@ -170,6 +170,58 @@ TEST_P(Groups, NestedGroupsStartAtTheOutermostEnd)
     call.verify();
 }
 
+TEST_P(Groups, ADiscardedGroupStartsNothingAndKeepsTheLastError)
+{
+    World world(Shape(2, GetParam()));
+    const Call call(world, {Kind::allreduce, 100});
+    const Bytes before = call.output(0);
+    const auto post_all = [&] {
+        ok(rlxGroupStart());
+        for (Rank &r : world.ranks)
+            call.post(r);
+    };
+
+    post_all();
+    rlxSetLastError(rlxSystemError, "the program's own");
+    EXPECT_EQ(rlxGroupDiscard(), rlxSuccess);
+    EXPECT_STREQ(rlxGetLastError(nullptr), "the program's own");
+
+    post_all();
+    ok(rlxGroupStart());
+    ok(rlxGroupDiscard());
+    EXPECT_TRUE(fails(rlxGroupEnd(), rlxInvalidUsage, {"inside this one was discarded"}));
+    EXPECT_TRUE(fails(rlxGroupDiscard(), rlxInvalidUsage, {"no open group"}));
+
+    rlxSimInfo_t info = RLX_SIM_INFO_INITIALIZER;
+    post_all();
+    ok(rlxGroupSimulateEnd(&info));
+    EXPECT_GT(info.estimatedTime, 0);
+    world.sync();
+    EXPECT_EQ(call.output(0), before);
+
+    post_all();
+    ok(rlxGroupEnd());
+    world.sync();
+    call.verify();
+}
+
+TEST(InitInGroups, ThatAreDiscardedIsReportedToTheOtherRanks)
+{
+    rlxConfig_t config = RLX_CONFIG_INITIALIZER;
+    rlxUniqueId id;
+    rlxComm_t comm;
+    config.device = RLX_DEVICE_NONE;
+    ok(rlxGetUniqueId(&id));
+    ok(rlxGroupStart());
+    ok(rlxCommInitRankConfig(&comm, 2, id, 1, &config));
+    rlxSetLastError(rlxSystemError, "the program's own");
+    ok(rlxGroupDiscard());
+    EXPECT_EQ(comm, nullptr);
+    EXPECT_STREQ(rlxGetLastError(nullptr), "the program's own");
+    EXPECT_TRUE(fails(rlxCommInitRankConfig(&comm, 2, id, 0, &config), rlxRemoteError,
+                      {"rank 1", "discarded"}));
+}
+
 /* Each rank shuffles its calls, but for the order of the messages to, or from, any one peer. */
 TEST_P(Groups, SendsAndReceivesInAnyOrderMatchInPostingOrder)
 {

@@ -124,7 +124,7 @@ private:
 
     template <class T> void change(int target, size_t at, rlxDataType_t type)
     {
-        const auto op = static_cast<rlxAtomicOp_t>(random_() % 7);
+        const auto op = static_cast<rlxAtomicOp_t>(rlxAtomicAdd + random_() % 7);
         for (int i = 0; i < (op == rlxAtomicSwap ? 1 : 6); i++) {
             const uint64_t operand = random_();
             const T v = static_cast<T>(operand);
@@ -137,7 +137,7 @@ private:
                                static_cast<T>(e ^ v),
                                std::min(e, v),
                                std::max(e, v)};
-            memcpy(&model_[target][at], &after[op], sizeof e);
+            memcpy(&model_[target][at], &after[op - rlxAtomicAdd], sizeof e);
             somebody([&](rlxStream_t s) {
                 ok(rlxAtomic(heap_ + at, operand, nullptr, type, op, target, r_.comm, s));
             });
@@ -265,9 +265,13 @@ TEST_P(OneSided, BadCallsAreRefusedAndWriteNothing)
                   rlxInvalidArgument, {on_host() ? "not aligned to 4" : "device memory"}));
         EXPECT_TRUE(fails(rlxAtomic(at, 1, nullptr, rlxFloat, rlxAtomicAdd, 2, r.comm, r.stream),
                           rlxInvalidArgument, {"not a 32- or 64-bit integer"}));
-        EXPECT_TRUE(fails(
-            rlxAtomic(at, 1, nullptr, rlxInt, static_cast<rlxAtomicOp_t>(7), 2, r.comm, r.stream),
-            rlxInvalidArgument, {"unknown operation 7"}));
+        for (const int op : {int{rlxMax}, rlxAtomicMax + 1})
+            EXPECT_TRUE(fails(rlxAtomic(at, 1, nullptr, rlxInt, static_cast<rlxAtomicOp_t>(op), 2,
+                                        r.comm, r.stream),
+                              rlxInvalidArgument, {"unknown operation " + std::to_string(op)}));
+        ok(rlxGroupStart());
+        EXPECT_EQ(rlxPut(at, ones, 8, 2, nullptr, r.stream), rlxInvalidArgument);
+        EXPECT_TRUE(fails(rlxGroupEnd(), rlxInvalidArgument, {"rlxPut"}));
         EXPECT_TRUE(
             fails(rlxBarrier(r.comm, RLX_STREAM_HOST_DEFERRED), rlxInvalidArgument, {"one-sided"}));
         EXPECT_TRUE(fails(rlxSymFree(freed, r.comm), rlxInvalidArgument, {"has been freed"}));
@@ -436,6 +440,21 @@ TEST(OnAStream, AnUnmappedGpuIsRefusedWithOneQueue)
     EXPECT_TRUE(fails(rlxPut(r.memory, r.memory, 8, 1, r.comm, r.stream), rlxInvalidUsage,
                       {"CUDA_DEVICE_MAX_CONNECTIONS"}));
     unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
+}
+
+TEST(OnAStream, MessagesRefuseDeviceMemory)
+{
+    World(Shape(1, Side::device)).threaded([](Rank &r) {
+        const rlxHandler_t handler = [](const rlxActiveMessage_t *) { ADD_FAILURE(); };
+        rlxMailbox_t box;
+        ok(rlxMailboxCreate(&box, &handler, 1, nullptr, r.comm));
+        EXPECT_TRUE(fails(rlxMessageSend(r.memory, 8, 0, 0, box, r.comm), rlxInvalidArgument,
+                          {"is device memory"}));
+        EXPECT_TRUE(fails(rlxMessageRecv(r.memory, 8, 0, 0, nullptr, box, r.comm),
+                          rlxInvalidArgument, {"is device memory"}));
+        EXPECT_TRUE(fails(rlxActiveSend(0, r.memory, 8, 0, box, r.comm), rlxInvalidArgument,
+                          {"is device memory"}));
+    });
 }
 
 TEST(OnAStream, ReplaysAPutAndAGet)

@@ -58,6 +58,9 @@ TEST_F(Work, AGroupThatWaitsGivesAHandleOnlyIfItRunsOutOfTime)
     ok(rlxGroupStart());
     call.post(zero_);
     EXPECT_EQ(rlxGroupEndWait(&early, -2), rlxInvalidArgument);
+    EXPECT_TRUE(fails(rlxGroupEnd(), rlxInvalidUsage, {"no open group"}));
+    ok(rlxGroupStart());
+    call.post(zero_);
     ASSERT_EQ(rlxGroupEndWait(&early, 0.01), rlxInProgress);
     ok(rlxGroupStart());
     call.post(one_);

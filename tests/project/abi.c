@@ -98,13 +98,13 @@ VALUE(rlxCollGather, 6);
 VALUE(rlxCollScatter, 7);
 VALUE(rlxMaxCollective, INT_MAX);
 
-VALUE(rlxAtomicAdd, 0);
-VALUE(rlxAtomicSwap, 1);
-VALUE(rlxAtomicAnd, 2);
-VALUE(rlxAtomicOr, 3);
-VALUE(rlxAtomicXor, 4);
-VALUE(rlxAtomicMin, 5);
-VALUE(rlxAtomicMax, 6);
+VALUE(rlxAtomicAdd, 64);
+VALUE(rlxAtomicSwap, 65);
+VALUE(rlxAtomicAnd, 66);
+VALUE(rlxAtomicOr, 67);
+VALUE(rlxAtomicXor, 68);
+VALUE(rlxAtomicMin, 69);
+VALUE(rlxAtomicMax, 70);
 VALUE(rlxMaxAtomicOp, INT_MAX);
 
 VALUE(rlxLayoutBlock, 0);

@@ -47,10 +47,7 @@ static rlxResult_t simulation(void *s)
     float value = 0;
     rlxGroupStart();
     rlxAllReduce(&value, &value, 1, rlxFloat, rlxSum, comm, RLX_STREAM_HOST);
-    const rlxResult_t result = rlxGroupSimulateEnd(s);
-    if (result != rlxSuccess) /* the group is still open */
-        CHECK(rlxGroupEnd() == rlxSuccess);
-    return result;
+    return rlxGroupSimulateEnd(s);
 }
 
 static rlxResult_t config(void *s)

@@ -205,6 +205,7 @@ TEST_F(Settings, TakeAProgramsOwnDefaultsUnlessTheEnvironmentHasThem)
 {
     ASSERT_EQ(rlxSetSettingDefault("RLX_MAX_CTAS", " 3 "), rlxSuccess);
     EXPECT_EQ(rlxSetSettingDefault("RLX_MAX_CTAS", "many"), rlxInvalidArgument);
+    EXPECT_EQ(rlxSetSettingDefault("RLX_ALGO", "rnig"), rlxInvalidArgument);
     EXPECT_EQ(rlxSetSettingDefault("RLX_MAX_CATS", "4"), rlxInvalidArgument);
     EXPECT_EQ(with("RLX_MAX_CTAS", "").max_ctas, 3);
     EXPECT_EQ(with("RLX_MAX_CTAS", "5").max_ctas, 5);

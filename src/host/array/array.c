@@ -27,6 +27,16 @@ rlxArray_t rlx_array_find(uintptr_t serial)
     return a;
 }
 
+bool rlx_array_starts_at(rlxComm_t comm, const void *at)
+{
+    pthread_mutex_lock(&list_lock);
+    rlxArray_t a = list;
+    while (a && (a->comm != comm || a->base != at))
+        a = a->next;
+    pthread_mutex_unlock(&list_lock);
+    return a != NULL;
+}
+
 void rlx_array_drop(rlxArray_t a)
 {
     if (atomic_fetch_sub(&a->references, 1) != 1)
@@ -130,9 +140,7 @@ rlxResult_t rlx_array_check_buffer(const rlx_array_call *c, const char *name, co
                              c->function, name, buffer, element_bytes);
     if (c->stream != RLX_STREAM_HOST && c->stream != RLX_STREAM_HOST_DEFERRED)
         return rlx_gpu_check_buffer(comm, c->function, name, &at, count * element_bytes, &ordinary);
-    return comm->binding.ordinal == RLX_DEVICE_NONE
-               ? rlxSuccess
-               : rlx_gpu_check_host_buffer(c->function, name, at);
+    return rlx_comm_check_host_buffer(comm, c->function, name, buffer);
 }
 
 rlxResult_t rlx_array_complete(const rlx_array_call *c, bool fetches)

@@ -65,6 +65,8 @@ rlxResult_t rlx_array_enter(rlxArray_t a, const char *function);
 rlxArray_t rlx_array_find(uintptr_t serial);
 void rlx_array_drop(rlxArray_t a);
 
+bool rlx_array_starts_at(rlxComm_t comm, const void *at);
+
 /* A public call that takes a stream. */
 typedef struct {
     const char *function;

@@ -22,6 +22,10 @@ static rlxResult_t check_indices(const rlx_array_call *c, const size_t *indices,
     if (c->array->kind != rlxMemHost)
         return RLX_REFUSE_AS(rlxErrorWrongDevice, "%s works on arrays in host memory only",
                              c->function);
+    if (count > RLX_MAX_BYTES / sizeof *indices)
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "%s: %zu indices are over the limit of 1 TiB for a buffer",
+                             c->function, count);
     RLX_TRY(rlx_array_check_buffer(c, "indices", indices, count, sizeof *indices));
 
     /* The top bit tells, as the limit is far below it. Without a branch the loop is vectorised. */
@@ -126,6 +130,7 @@ static rlxResult_t update(const rlx_array_call *c, batch *b)
     RLX_TRY(check_indices(c, b->indices, b->count));
     RLX_TRY(rlx_elements_check_op(c->array->type, b->op));
     RLX_TRY(rlx_array_check_buffer(c, "values", b->values, b->count, bytes));
+    atomic_fetch_add(&c->array->comm->memory.bytes_put, b->count * bytes);
     return finish(c, b, RLX_BY_WIDTH(bytes, UPDATE));
 }
 

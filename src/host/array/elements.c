@@ -1,6 +1,6 @@
 #include "host/array/elements.h"
 
-#include "base/error.h"
+#include "host/rma/atomics.h"
 
 #include <string.h>
 
@@ -20,8 +20,7 @@ void rlx_elements_copy(void *to, size_t to_step, const void *from, size_t from_s
 
 rlxResult_t rlx_elements_check_op(rlxDataType_t type, rlxAtomicOp_t op)
 {
-    if ((unsigned)op > rlxAtomicMax)
-        return RLX_REFUSE("rlxArrayUpdate: unknown operation %d", (int)op);
+    RLX_TRY(rlx_atomic_check_op("rlxArrayUpdate", op));
     if (rlx_types[type].is_float && op >= rlxAtomicAnd && op <= rlxAtomicXor)
         return RLX_REFUSE_AS(rlxErrorUnsupportedType,
                              "rlxArrayUpdate: a bitwise operation takes integers, not %s",

@@ -14,8 +14,8 @@ typedef struct {
 
 static RLX_THREAD_LOCAL delivery *current;
 
-static rlxResult_t check_message(const char *function, const rlx_mailbox *box, int handler,
-                                 const void *data, size_t bytes)
+static rlxResult_t check_message(rlxComm_t comm, const char *function, const rlx_mailbox *box,
+                                 int handler, const void *data, size_t bytes)
 {
     if (handler < 0 || handler >= box->nhandlers)
         return RLX_REFUSE("%s: handler %d is unknown: the mailbox has %d", function, handler,
@@ -24,8 +24,7 @@ static rlxResult_t check_message(const char *function, const rlx_mailbox *box, i
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
                              "%s: %zu bytes is over the limit of %d for an active message",
                              function, bytes, RLX_MAX_ACTIVE_BYTES);
-    return bytes && !data ? RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: data is NULL", function)
-                          : rlxSuccess;
+    return bytes ? rlx_comm_check_host_buffer(comm, function, "data", data) : rlxSuccess;
 }
 
 static rlx_record fill(void *room, rlxMailbox_t mailbox, int handler, const void *data,
@@ -41,7 +40,8 @@ static rlxResult_t send_active(rlx_station *s, int handler, const void *data, si
                                int peer, rlxMailbox_t mailbox)
 {
     const rlx_roster *roster = &s->comm->roster;
-    RLX_TRY(check_message("rlxActiveSend", rlx_mailbox_find(s, mailbox), handler, data, bytes));
+    RLX_TRY(check_message(s->comm, "rlxActiveSend", rlx_mailbox_find(s, mailbox), handler, data,
+                          bytes));
     for (int i = 0; i < (peer == RLX_ALL_RANKS ? roster->nranks : 1); i++) {
         const int to = peer == RLX_ALL_RANKS ? (roster->rank + 1 + i) % roster->nranks : peer;
         void *room;
@@ -71,7 +71,7 @@ rlxResult_t rlxActiveReply(const rlxActiveMessage_t *message, int handler, const
     if (!d->reply)
         return RLX_FAIL(rlxInvalidUsage,
                         "rlxActiveReply: a message takes one reply, and a reply takes none");
-    RLX_TRY(check_message(__func__, d->box, handler, data, bytes));
+    RLX_TRY(check_message(d->station->comm, __func__, d->box, handler, data, bytes));
     rlx_courier_commit(&d->station->courier, message->sender, RLX_REPLIES,
                        fill(d->reply, d->box->number, handler, data, bytes));
     d->reply = NULL;

@@ -14,6 +14,9 @@ typedef struct {
     bool on_host, blocking, in_group;
 } call;
 
+/* A refusal at the door counts against the open group, as any later one does. */
+#define ENTER(comm) RLX_ENTER_BY(comm, rlx_group_note(rlx_comm_enter(comm, __func__)))
+
 RLX_INLINE rlxResult_t begin(call *c)
 {
     const bool deferred = c->stream == RLX_STREAM_HOST_DEFERRED;
@@ -84,13 +87,9 @@ static rlxResult_t find_word(const call *c, const char *name, const void *sym, s
 RLX_INLINE rlxResult_t check_own(const call *c, const char *name, uint64_t *at, size_t bytes)
 {
     bool ordinary;
-    if (!*at)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: %s is NULL", c->function, name);
-    if (!c->on_host)
-        return rlx_gpu_check_buffer(c->comm, c->function, name, at, bytes, &ordinary);
-    return c->comm->binding.ordinal == RLX_DEVICE_NONE
-               ? rlxSuccess
-               : rlx_gpu_check_host_buffer(c->function, name, *at);
+    if (c->on_host || !*at)
+        return rlx_comm_check_host_buffer(c->comm, c->function, name, (const void *)*at);
+    return rlx_gpu_check_buffer(c->comm, c->function, name, at, bytes, &ordinary);
 }
 
 /* NULL if the rank is on another node. A segment has the node's parts one after the other. */
@@ -166,14 +165,14 @@ rlxResult_t rlxPut(void *sym, const void *src, size_t bytes, int peer, rlxComm_t
                    rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
+    ENTER(comm);
     return end(&c, put_checked(&c, sym, (uint64_t)src, bytes, peer, false));
 }
 
 rlxResult_t rlxPutAll(void *sym, const void *src, size_t bytes, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
+    ENTER(comm);
     return end(&c, put_checked(&c, sym, (uint64_t)src, bytes, comm->roster.rank, true));
 }
 
@@ -199,7 +198,7 @@ rlxResult_t rlxGet(void *dst, const void *sym, size_t bytes, int peer, rlxComm_t
                    rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
+    ENTER(comm);
     return end(&c, get(&c, (uint64_t)dst, sym, bytes, peer));
 }
 
@@ -234,7 +233,7 @@ rlxResult_t rlxPutSignal(void *sym, const void *src, size_t bytes, uint64_t *sig
                          int peer, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
+    ENTER(comm);
     return end(&c, put_signal(&c, sym, (uint64_t)src, bytes, signal, value, peer));
 }
 
@@ -290,7 +289,7 @@ rlxResult_t rlxWaitSignal(const uint64_t *signal, uint64_t value, rlxComm_t comm
                           rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
+    ENTER(comm);
     return end(&c, wait_signal(&c, signal, value));
 }
 
@@ -307,7 +306,7 @@ RLX_INLINE rlxResult_t flush(call *c)
 rlxResult_t rlxFlush(rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
+    ENTER(comm);
     return end(&c, flush(&c));
 }
 
@@ -343,9 +342,8 @@ rlxResult_t rlxAtomic(void *sym, uint64_t value, void *old, rlxDataType_t type, 
                       int peer, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
-    if ((unsigned)op > rlxAtomicMax)
-        return end(&c, RLX_REFUSE("rlxAtomic: unknown operation %d", (int)op));
+    ENTER(comm);
+    RLX_TRY(rlx_group_note(rlx_atomic_check_op(__func__, op)));
     return end(&c, apply(&c, sym, (rlx_atomic){value, .op = op}, old, type, peer));
 }
 
@@ -353,7 +351,7 @@ rlxResult_t rlxAtomicCompareSwap(void *sym, uint64_t expected, uint64_t value, v
                                  rlxDataType_t type, int peer, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    RLX_ENTER(comm);
+    ENTER(comm);
     return end(
         &c, apply(&c, sym, (rlx_atomic){value, expected, .op = RLX_COMPARE_SWAP}, old, type, peer));
 }

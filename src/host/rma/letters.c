@@ -74,8 +74,8 @@ static rlxResult_t send_letter(rlx_station *s, const void *data, size_t bytes, i
     if (bytes > RLX_MAX_BYTES)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
                              "rlxMessageSend: %zu bytes is over the limit of 1 TiB", bytes);
-    if (bytes && !data)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "rlxMessageSend: data is NULL");
+    if (bytes)
+        RLX_TRY(rlx_comm_check_host_buffer(s->comm, "rlxMessageSend", "data", data));
 
     RLX_TRY(rlx_station_wait(s, is_false, writing, peer, "room to send"));
     *writing = true;
@@ -190,8 +190,8 @@ static rlxResult_t receive(rlx_station *s, search *wanted, void *data, size_t ca
                            rlxMessageInfo_t *info)
 {
     RLX_TRY(check_search("rlxMessageRecv", wanted->tag, info));
-    if (capacity && !data)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "rlxMessageRecv: data is NULL");
+    if (capacity)
+        RLX_TRY(rlx_comm_check_host_buffer(s->comm, "rlxMessageRecv", "data", data));
     RLX_TRY(rlx_station_wait(s, find_letter, wanted, wanted->peer, "a message"));
 
     rlx_tagged *letter = wanted->found;
