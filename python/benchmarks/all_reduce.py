@@ -56,15 +56,19 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--min-bytes", type=int, default=8)
-    parser.add_argument("--max-bytes", type=int, default=64 << 20)
-    parser.add_argument("--factor", type=int, default=2, help="from one size to the next")
+    parser.add_argument("--minbytes", type=int, default=8)
+    parser.add_argument("--maxbytes", type=int, default=64 << 20)
+    parser.add_argument("--stepfactor", type=int, default=2, help="from one size to the next")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.05, help="of calls in a round")
     parser.add_argument("--future", action="store_true", help="wait on a future, as DDP does")
     options = parser.parse_args()
-    if not 4 <= options.min_bytes <= options.max_bytes or options.factor < 2 or options.rounds < 1:
-        parser.error("it takes 4 <= min-bytes <= max-bytes, a factor of 2 or more, and a round")
+    if (
+        not 4 <= options.minbytes <= options.maxbytes
+        or options.stepfactor < 2
+        or options.rounds < 1
+    ):
+        parser.error("it takes 4 <= minbytes <= maxbytes, a factor of 2 or more, and a round")
     return options
 
 
@@ -74,11 +78,11 @@ def main() -> None:
     groups = [dist.new_group(backend=name) for name in ("rlx", "gloo")]
     rows = [f"# {dist.get_world_size()} ranks, PyTorch {torch.__version__}"]
     rows.append(f"{'bytes':>10} {'rlx us':>10} {'Gloo us':>10} {'Gloo/rlx':>9}")
-    size = options.min_bytes
-    while size <= options.max_bytes:
+    size = options.minbytes
+    while size <= options.maxbytes:
         ours, gloo = compare(size, groups, options)
         rows.append(f"{size:10} {ours * 1e6:10.1f} {gloo * 1e6:10.1f} {gloo / ours:9.2f}")
-        size *= options.factor
+        size *= options.stepfactor
     if dist.get_rank() == 0:
         print(*rows, sep="\n")
     dist.destroy_process_group()

@@ -9,7 +9,8 @@ from ctypes import c_int
 from typing import Any, Literal
 
 from . import _exit
-from ._dlpack import Array, Buffer, borrow, is_on_gpu
+from ._batch import Batch
+from ._dlpack import Array, Buffer
 from ._errors import Error
 from ._handle import Call, Handle, check_int, make_config, make_id
 from ._library import Op, library
@@ -19,7 +20,6 @@ from ._request import FINISHED, Request
 Operator = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor"]
 
 _OPERATORS = {op.name.lower(): op for op in Op}
-_LEGACY_STREAM = 1  # in DLPack and in CUDA
 _NO_COLOR = -1
 _SHRINK_ABORT = 1
 
@@ -42,51 +42,8 @@ def _operator(name: str, buffer: Buffer) -> Op:
     return known[_OPERATORS[name]]
 
 
-def _check_fit(send: Buffer, recv: Buffer, send_blocks: int = 1, recv_blocks: int = 1) -> None:
-    if (send.code, send.bits) != (recv.code, recv.bits):
-        raise TypeError(f"send is {send.dtype}, but recv is {recv.dtype}")
-    if send.elements % send_blocks:
-        raise ValueError(f"send has {send.elements} elements, not a multiple of {send_blocks}")
-    needed = send.elements // send_blocks * recv_blocks
-    if recv.elements != needed:
-        raise ValueError(f"recv has {recv.elements} elements, but needs {needed}")
-
-
-class _Batch:
-    """Calls that start together, on the host or on one stream."""
-
-    def __init__(self, stream: int | None) -> None:
-        if stream is not None:
-            stream = check_int("stream", stream, 0, 2**64 - 1) or _LEGACY_STREAM
-        self.stream = stream
-        self.calls: list[Call] = []
-        self.buffers: list[Buffer] = []
-
-    def borrow(self, array: Array | None, name: str, written: bool) -> Buffer:
-        if array is None:
-            raise TypeError(f"{name} is needed on this rank")
-        on_gpu = is_on_gpu(array, name)
-        if on_gpu and self.stream is None:
-            raise ValueError(f"{name} is on a GPU, so the call needs a stream; 0 is the default")
-        self.buffers.append(borrow(array, name, written, self.stream if on_gpu else None))
-        return self.buffers[-1]
-
-    def pair(
-        self, send: Array | None, recv: Array | None, send_blocks: int = 1, recv_blocks: int = 1
-    ) -> tuple[Buffer, Buffer]:
-        source, target = self.borrow(send, "send", False), self.borrow(recv, "recv", True)
-        _check_fit(source, target, send_blocks, recv_blocks)
-        return source, target
-
-    def in_place_or_pair(self, send: Array, recv: Array | None) -> tuple[Buffer, Buffer]:
-        if recv is not None:
-            return self.pair(send, recv)
-        both = self.borrow(send, "send", True)
-        return both, both
-
-
 class _OpenGroup(threading.local):
-    batch: _Batch | None = None
+    batch: Batch | None = None
 
 
 class Communicator:
@@ -275,7 +232,7 @@ class Communicator:
     ) -> Request:
         """Sends meet receives in order. One may wait for its receive: see `group`."""
         batch = self._batch(stream, wait)
-        buffer = batch.borrow(array, "array", False)
+        buffer = batch.borrow(array, "array", False, is_message=True)
         arguments = buffer.address, buffer.size, buffer.type, self._peer("peer", peer)
         return self._post(batch, (self._library.rlxSend, arguments), wait)
 
@@ -283,7 +240,7 @@ class Communicator:
         self, array: Array, peer: int, *, stream: int | None = None, wait: bool = True
     ) -> Request:
         batch = self._batch(stream, wait)
-        buffer = batch.borrow(array, "array", True)
+        buffer = batch.borrow(array, "array", True, is_message=True)
         arguments = buffer.address, buffer.size, buffer.type, self._peer("peer", peer)
         return self._post(batch, (self._library.rlxRecv, arguments), wait)
 
@@ -293,11 +250,12 @@ class Communicator:
         sends and receives cannot deadlock. They all use `stream`. An exception cancels them."""
         if self._group.batch:
             raise ValueError("groups do not nest")
-        batch = self._group.batch = _Batch(stream)
+        batch = self._group.batch = Batch(stream)
         try:
             yield
         finally:
             self._group.batch = None
+        batch.check_messages_apart()
         self._start(batch, True)
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
@@ -354,21 +312,22 @@ class Communicator:
     def _peer(self, name: str, rank: int) -> int:
         return check_int(name, rank, 0, self.size - 1)
 
-    def _batch(self, stream: int | None, wait: bool) -> _Batch:
+    def _batch(self, stream: int | None, wait: bool) -> Batch:
         batch = self._group.batch
         if batch and (stream is not None or not wait):
             raise ValueError("in a group, a call takes neither `stream` nor `wait`")
-        return batch or _Batch(stream)
+        return batch or Batch(stream)
 
-    def _post(self, batch: _Batch, call: Call, wait: bool) -> Request:
+    def _post(self, batch: Batch, call: Call, wait: bool) -> Request:
         batch.calls.append(call)
-        return FINISHED if batch is self._group.batch else self._start(batch, wait)
+        return batch.grouped if batch is self._group.batch else self._start(batch, wait)
 
-    def _start(self, batch: _Batch, wait: bool) -> Request:
+    def _start(self, batch: Batch, wait: bool) -> Request:
         if batch.stream is not None:
             self._handle.queue(batch.calls, batch.stream)
+            batch.grouped.started = FINISHED
             return FINISHED
-        request = self._handle.start(batch.calls, batch.buffers, None, wait)
+        request = batch.grouped.started = self._handle.start(batch.calls, batch.buffers, None, wait)
         if wait and request is not FINISHED:
             request.wait()
         return request

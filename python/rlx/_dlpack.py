@@ -81,6 +81,10 @@ class Buffer(NamedTuple):
     capsule: object
 
     @property
+    def end(self) -> int:
+        return self.address + self.elements * self.bits // 8
+
+    @property
     def is_bool(self) -> bool:
         return self.code == _BOOL
 
@@ -122,12 +126,22 @@ def _count_contiguous(tensor: _Tensor, name: str) -> int:
     return count
 
 
+def _export(array: Array, stream: int | None) -> object:
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 1))
+    except TypeError:
+        return array.__dlpack__(stream=stream)  # a producer from before DLPack 1.0
+
+
 def borrow(array: Array, name: str, written: bool, stream: int | None) -> Buffer:
     """`stream`, for an array on a GPU, is the one that its producer makes wait for it."""
+    # PyTorch would export such a view's memory, and drop its sign.
+    if getattr(array, "is_neg", bool)():
+        raise ValueError(f"{name} is a negated view; pass its resolve_neg()")
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
-    except TypeError:
-        capsule = array.__dlpack__(stream=stream)  # a producer from before DLPack 1.0
+        capsule = _export(array, stream)
+    except BufferError as error:
+        raise ValueError(f"{name} cannot be shared through DLPack: {error}") from error
     label = _capsule_name(capsule)
     address = _capsule_pointer(capsule, label)
     if label == b"dltensor":
@@ -135,7 +149,7 @@ def borrow(array: Array, name: str, written: bool, stream: int | None) -> Buffer
     else:
         versioned = _Versioned.from_address(address)
         if label != b"dltensor_versioned" or versioned.major != 1:
-            raise BufferError(f"{name} is no tensor of DLPack version 0 or 1")
+            raise ValueError(f"{name} is no tensor of DLPack version 0 or 1")
         if written and versioned.flags & (_READ_ONLY | _COPIED):
             raise ValueError(f"{name} is read-only")
         tensor = versioned.tensor

@@ -34,6 +34,8 @@ _FEW = 16
 
 def check_int(name: str, value: int, least: int, most: int = 2**31 - 1) -> int:
     """ctypes would cut a large number down to a valid one."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is a {type(value).__name__}, but takes an integer")
     if not least <= value <= most:
         raise ValueError(f"{name} is {value}, but takes {least} to {most}")
     return value

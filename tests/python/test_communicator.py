@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import rlx
 import simulated
+import torch
 from numpy.testing import assert_array_equal
 from ranks import context, fork, interrupted, on_communicators
 
@@ -81,6 +82,9 @@ def test_bad_arguments_are_named_and_harmless(comm):
         (TypeError, "does not apply to int16", lambda: comm.all_reduce(np.ones(1, "i2"))),
         (TypeError, "complex64", lambda: comm.all_reduce(np.ones(1, "c8"), op="max")),
         (ValueError, "root is 4294967296", lambda: comm.broadcast(x, 2**32)),
+        (TypeError, "root is a float", lambda: comm.broadcast(x, 1.0)),
+        (ValueError, "send cannot be shared", lambda: comm.all_reduce(np.ones(4, ">f4"))),
+        (ValueError, "negated", lambda: comm.all_reduce(torch.tensor([2j]).conj().imag)),
         (TypeError, "recv is needed", lambda: comm.gather(x, root=comm.rank)),
         (rlx.Error, "overlap", lambda: comm.all_reduce(x[:3], x[1:])),
         (rlx.Error, "integer", lambda: comm.all_reduce(x, op="xor")),
@@ -106,6 +110,28 @@ def test_a_group_lets_both_send_first(comm):
         comm.send(np.full(got.size, comm.rank + 1.0), peer)
         comm.recv(got, peer)
     assert_array_equal(got, peer + 1)
+
+
+@on_communicators(2)
+def test_a_group_keeps_messages_apart_and_its_requests_honest(comm):
+    peer, x = 1 - comm.rank, np.ones(8)
+    for first, second in [
+        (lambda: comm.send(x, peer), lambda: comm.recv(x[7:], peer)),
+        (lambda: comm.all_reduce(x), lambda: comm.send(x[2:3], peer)),
+    ]:
+        with pytest.raises(ValueError, match="overlaps"), comm.group():
+            first()
+            second()
+    with comm.group():
+        comm.send(x[:2], peer)
+        comm.recv(x[2:4], peer)
+        comm.all_reduce(x[4:])
+        request = comm.all_reduce(x[4:])
+        assert not request.done()
+        with pytest.raises(ValueError, match="still open"):
+            request.wait()
+    assert request.done()
+    assert_array_equal(x, [1] * 4 + [4] * 4)
 
 
 @on_communicators(2)

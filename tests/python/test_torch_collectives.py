@@ -221,6 +221,8 @@ def test_functional_object_and_coalesced_forms(rank, size):
 @on_groups(2)
 def test_refusals_leave_the_group_usable(rank, size):
     x, name = torch.ones(4), dist.group.WORLD.group_name
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
     gather_out = torch.ops._c10d_functional.all_gather_into_tensor_out
     for kind, message, call in [
         (ValueError, "4 elements, but needs 8", lambda: dist.all_gather_into_tensor(x, x)),
@@ -236,6 +238,7 @@ def test_refusals_leave_the_group_usable(rank, size):
         (ValueError, "sparse", lambda: dist.all_reduce(x.to_sparse())),
         (ValueError, "on meta", lambda: dist.all_reduce(x.to("meta"))),
         (rlx.Error, "overlap", lambda: dist.all_to_all_single(x, x)),
+        (ValueError, "has no memory", lambda: dist.recv(freed, 1 - rank)),
         (ValueError, "itself", lambda: dist.isend(x, rank)),
         (ValueError, "tag is -1", lambda: dist.isend(x, 1 - rank, tag=-1)),
         # These are beyond a backend in Python, and must raise rather than do nothing.
@@ -257,7 +260,7 @@ def test_the_benchmark_runs(monkeypatch, tmp_path, capfd):
         runpy.run_path(sys.argv[0], run_name="__main__")
 
     script = Path(__file__).parents[2] / "python/benchmarks/all_reduce.py"
-    flags = "--max-bytes=512 --factor=8 --seconds=0.001 --rounds=1"
+    flags = "--maxbytes=512 --stepfactor=8 --seconds=0.001 --rounds=1"
     monkeypatch.setattr(sys, "argv", [str(script), *flags.split()])
     fork(2, main)
     rows = [line.split() for line in capfd.readouterr().out.splitlines()[-3:]]

@@ -108,7 +108,13 @@ class Transfer:
 
     def _hold(self, tensor: Tensor) -> int:
         self.held.append(tensor)
-        return tensor.data_ptr()
+        address = tensor.data_ptr()
+        if not address and tensor.numel():
+            raise ValueError(
+                f"a {type(tensor).__name__} has no memory: its storage was freed, or it wraps "
+                "another tensor, which a DTensor gives with to_local()"
+            )
+        return address
 
     @staticmethod
     def _is_plain(tensor: Tensor) -> bool:
