@@ -45,3 +45,9 @@ void perf_set_deadline(int seconds)
         sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_deadline}, NULL);
     alarm((unsigned)seconds);
 }
+
+void perf_flush_table(void)
+{
+    if (fflush(stdout) != 0 || ferror(stdout))
+        PERF_FAIL("cannot write the table to stdout");
+}

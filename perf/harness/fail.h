@@ -24,4 +24,7 @@ void *perf_calloc(size_t count, size_t size);
 /* Fails the program unless this is called again within `seconds`; 0 sets no limit. */
 void perf_set_deadline(int seconds);
 
+/* Fails if any of the output was lost. */
+void perf_flush_table(void);
+
 #endif

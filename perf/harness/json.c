@@ -4,10 +4,11 @@
 
 #include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 FILE *perf_json_open(const char *path)
 {
-    FILE *file = fopen(path, "we");
+    FILE *file = fopen(path, "ae"); /* earlier results stay until there are new ones */
     if (!file)
         PERF_FAIL("cannot write '%s' (-J): %s", path, strerror(errno));
     return file;
@@ -118,6 +119,8 @@ void perf_json_write(FILE *file, const perf_results *r)
 {
     const perf_worker *w = r->worker;
 
+    if (ftruncate(fileno(file), 0) != 0 && errno != EINVAL) /* that is a pipe or a device */
+        PERF_FAIL("cannot write '%s' (-J): %s", w->options->json_path, strerror(errno));
     fputs("{\n", file);
     put_setup(file, r);
     fputs("  \"results\": [", file);

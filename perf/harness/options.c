@@ -234,6 +234,8 @@ static void reconcile(perf_options *o, const perf_collective *collective)
                     o->max_bytes);
     if (collective->reduces && o->op && o->type && o->op->integers_only && o->type->precision)
         PERF_REFUSE("-o %s takes integers, not -d %s", o->op->name, o->type->name);
+    if (o->json_path && o->cycles == 0)
+        PERF_REFUSE("-J writes at the end, which -N 0 never reaches");
     if (o->graph_launches && o->blocking)
         PERF_REFUSE("-z cannot wait inside the graph that -G captures");
     if (o->graph_launches)

@@ -161,6 +161,5 @@ void perf_table_footer(const perf_results *r)
     printf("# Avg bus bandwidth    : %g\n", perf_results_mean_busbw(r));
     if (o->rival)
         print_comparison(r);
-    if (fflush(stdout) != 0 || ferror(stdout))
-        PERF_FAIL("cannot write the table to stdout");
+    perf_flush_table();
 }

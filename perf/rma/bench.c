@@ -48,7 +48,7 @@ int perf_bench_close(perf_bench *b)
 {
     if (b->rank == 0)
         printf("# Out of bounds values : %lld %s\n", b->wrong, b->wrong ? "FAILED" : "OK");
-    fflush(stdout);
+    perf_flush_table();
     perf_job_barrier(&b->me);
     perf_require(rlxCommDestroy(b->comm), NULL);
     if (b->on_gpu)

@@ -3,6 +3,7 @@
 #include "algos/algorithm.h"
 #include "base/call.h"
 #include "base/error.h"
+#include "base/log.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -70,10 +71,33 @@ static rlxResult_t read_text(const char *text, int collective, const char *algor
     return rlxSuccess;
 }
 
+/* A list for all collectives is expected to miss some, but one with a colon has no other use. */
+static void warn_if_in_vain(const char *text, rlxCollective_t collective)
+{
+    const rlx_algorithm *algorithm;
+    bool asked = false;
+    for (int i = 0; (algorithm = rlx_algorithm_at(collective, i)); i++)
+        if (rlx_wish_for(text, collective, algorithm->name) != RLX_WISH_AVOIDED)
+            return;
+    char copy[RLX_SETTING_TEXT], *rest = copy;
+    snprintf(copy, sizeof copy, "%s", text);
+    while (rest) {
+        char *entry = take(&rest, ";");
+        asked |= strcmp(take(&entry, ":"), rlx_collective_names[collective]) == 0;
+    }
+    if (asked)
+        RLX_WARN("RLX_ALGO or config.algo allows none of the algorithms that %s has, so the "
+                 "planner chooses there",
+                 rlx_collective_names[collective]);
+}
+
 rlxResult_t rlx_wish_check(const char *text)
 {
     rlx_wish unused;
-    return read_text(text, ALL_COLLECTIVES, "", &unused);
+    RLX_TRY(read_text(text, ALL_COLLECTIVES, "", &unused));
+    for (int collective = 0; collective < RLX_COLLECTIVES; collective++)
+        warn_if_in_vain(text, (rlxCollective_t)collective);
+    return rlxSuccess;
 }
 
 rlx_wish rlx_wish_for(const char *text, rlxCollective_t collective, const char *algorithm)

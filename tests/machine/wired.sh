@@ -8,7 +8,7 @@ source "$(dirname "$0")/../../scripts/cluster"
 show_ports() {
     local n states=(ACTIVE ACTIVE DOWN ACTIVE)
     mkdir "/run/class$RLX_RANK"
-    cp -a /sys/class/net "/run/class$RLX_RANK"
+    cp -dR /sys/class/net "/run/class$RLX_RANK"
     mount --bind "/run/class$RLX_RANK" /sys/class
     for n in 0 1 2 3; do
         mkdir -p "/sys/class/infiniband/mlx5_$n/ports/1"

@@ -135,6 +135,15 @@ class HostTest(ProgramTest):
         plans = re.findall(r"^# Plan for (\d+) B: (\w+); the model's", result.out, re.M)
         self.assertEqual(plans, [("8", "ring"), ("16", "ring")])
 
+    def test_json_replaces_earlier_results_only_with_new_ones(self):
+        earlier = "x" * 10000
+        self.json.write_text(earlier)
+        for flags in ["-r 5", "-N 0"]:
+            self.assertEqual(perf("reduce", f"-b 8 -e 8 {flags} -J", self.json).status, 2)
+            self.assertEqual(self.json.read_text(), earlier)
+        self.right(perf("reduce", "-b 8 -e 8 -J", self.json))
+        self.assertEqual(len(json.loads(self.json.read_text())["results"]), 1)
+
     def test_json_escapes_what_the_user_wrote(self):
         name = 'a"b\\c\n\té€😀'
         path = os.fsencode(self.json.with_name(name)) + b"\xff\xed\xa0\x80\xc3"

@@ -75,6 +75,10 @@ class FormatTest(FileTest):
         gather = self.choices(FIXTURE, "gather --ranks-per-node 3")
         self.assertEqual((gather[8], gather[1 << 30]), ("tree*", "direct"))
 
+    def test_an_algorithm_that_its_collective_lacks_is_warned_of(self):
+        self.assertIn("that allreduce has", plan(FIXTURE, RLX_ALGO="allreduce:halving").err)
+        self.assertEqual(plan(FIXTURE, RLX_ALGO="halving;gather:tree").err, "")
+
     def test_as_editors_save_it(self):
         expected = self.choices(FIXTURE)
         for text in [
@@ -279,10 +283,11 @@ class ToolTest(FileTest):
             "": "no launcher",
             "--ranks 1": "--ranks takes a whole number from 2",
             "--ranks 2 --mem device": "this needs a GPU",
-            "-b 1M -e 1K": "above --max-bytes",
+            "-b 1M -e 1K": "above --maxbytes",
             "-e 1.5M": "not '1.5M'",
             "--rounds 102": "from 1 to 101",
             "--collective all": "takes one of",
+            "--rank 2": "unknown flag '--rank'",
             "-o": "needs a value",
             "file": "unexpected argument",
         }.items():

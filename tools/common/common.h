@@ -2,6 +2,7 @@
 #ifndef RLX_TOOLS_COMMON_H
 #define RLX_TOOLS_COMMON_H
 
+#include <getopt.h>
 #include <rlx/tune.h>
 #include <stdbool.h>
 
@@ -9,8 +10,9 @@
 
 __attribute__((format(printf, 1, 2))) _Noreturn void refuse(const char *format, ...);
 
-/* For getopt_long()'s ':' and '?'. */
-_Noreturn void refuse_flag(int key, const char *word);
+/* getopt_long(), with `letters` that start with "+:". It takes no abbreviation, whose meaning a new
+ * flag could change, and no argument that is not a flag's. */
+int next_flag(int argc, char **argv, const char *letters, const struct option *flags);
 
 rlxCollective_t parse_collective(const char *flag, const char *text);
 int parse_count(const char *flag, const char *text, int least, int most);

@@ -20,11 +20,19 @@ _Noreturn void refuse(const char *format, ...)
     exit(2);
 }
 
-_Noreturn void refuse_flag(int key, const char *word)
+int next_flag(int argc, char **argv, const char *letters, const struct option *flags)
 {
+    const char *word = argv[optind];
+    int index = -1;
+    const int key = getopt_long(argc, argv, letters, flags, &index);
+
     if (key == ':')
         refuse("%s needs a value", word);
-    refuse("unknown flag '%s'; --help lists them", word);
+    if (key == '?' || (index >= 0 && strcspn(word + 2, "=") != strlen(flags[index].name)))
+        refuse("unknown flag '%s'; --help lists them", word);
+    if (key == -1 && optind < argc)
+        refuse("unexpected argument '%s'; --help lists the flags", argv[optind]);
+    return key;
 }
 
 /* Takes all_reduce and all-reduce for allreduce. */

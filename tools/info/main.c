@@ -70,13 +70,13 @@ static bool parse_query(int key, plan_query *q)
         q->rates.network = parse_link("--network", optarg);
         return true;
     case 'b':
-        q->min_bytes = parse_size("--min-bytes", optarg);
+        q->min_bytes = parse_size("--minbytes", optarg);
         return true;
     case 'e':
-        q->max_bytes = parse_size("--max-bytes", optarg);
+        q->max_bytes = parse_size("--maxbytes", optarg);
         return true;
     case 'f':
-        q->factor = parse_count("--factor", optarg, 2, 1024);
+        q->factor = parse_count("--stepfactor", optarg, 2, 1024);
         return true;
     default:
         return false;
@@ -92,9 +92,9 @@ static request parse(int argc, char **argv)
                                           {"simulate", no_argument, NULL, 'S'},
                                           {"local", required_argument, NULL, 'L'},
                                           {"network", required_argument, NULL, 'N'},
-                                          {"min-bytes", required_argument, NULL, 'b'},
-                                          {"max-bytes", required_argument, NULL, 'e'},
-                                          {"factor", required_argument, NULL, 'f'},
+                                          {"minbytes", required_argument, NULL, 'b'},
+                                          {"maxbytes", required_argument, NULL, 'e'},
+                                          {"stepfactor", required_argument, NULL, 'f'},
                                           {"settings-markdown", no_argument, NULL, 's'},
                                           {"check", no_argument, NULL, 'c'},
                                           {"help", no_argument, NULL, 'h'},
@@ -104,8 +104,7 @@ static request parse(int argc, char **argv)
                            .min_bytes = 8,
                            .max_bytes = 1 << 30}};
 
-    for (int word = optind, key; (key = getopt_long(argc, argv, "+:hb:e:f:", flags, NULL)) != -1;
-         word = optind) {
+    for (int key; (key = next_flag(argc, argv, "+:hb:e:f:", flags)) != -1;) {
         r.has_kind |= key == 'm';
         if (parse_query(key, &r.query)) {
             r.has_shape = true;
@@ -126,15 +125,13 @@ static request parse(int argc, char **argv)
             fputs(usage, stdout);
             exit(0);
         default:
-            refuse_flag(key, argv[word]);
+            break;
         }
     }
-    if (optind < argc)
-        refuse("unexpected argument '%s'; --help lists the flags", argv[optind]);
     if (r.has_shape && !r.plan)
         refuse("the flags for a job's shape, links and sizes need --plan");
     if (r.query.min_bytes > r.query.max_bytes)
-        refuse("--min-bytes is %zu, which is above --max-bytes, %zu", r.query.min_bytes,
+        refuse("--minbytes is %zu, which is above --maxbytes, %zu", r.query.min_bytes,
                r.query.max_bytes);
     if (!r.query.factor)
         r.query.factor = r.query.simulates ? 8 : 2;

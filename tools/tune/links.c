@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SMALL = 4, LARGE = 4 << 20, BURST = 8 };
+enum { SMALL = 4, BURST = 8 };
 
 static rlxResult_t call_alone(const bench *b, const trial *t, int index)
 {
@@ -57,10 +57,9 @@ static rlxLinkRates_t measure_pair(const bench *b, int one, int other, double ca
 {
     rlxComm_t comm = b->rank == one || b->rank == other ? b->comm : NULL;
     const int peer = b->rank == one ? other : one;
-    const size_t large = b->bytes < LARGE ? b->bytes : LARGE;
     const trial trials[] = {{round_trip, comm, .bytes = SMALL, .peer = peer},
                             {burst, comm, .bytes = SMALL, .peer = peer},
-                            {swap, comm, .bytes = large, .peer = peer}};
+                            {swap, comm, .bytes = SWAP_BYTES, .peer = peer}};
     double times[3];
     time_in_turns(b, trials, 3, times);
 
@@ -69,7 +68,7 @@ static rlxLinkRates_t measure_pair(const bench *b, int one, int other, double ca
     const double overhead = fmin(fmax((times[1] - times[0]) / BURST - call, hop / 20), 0.45 * hop);
     const double streaming = fmax(times[2] - hop, times[2] / 2);
     return (rlxLinkRates_t){in_range(hop - 2 * overhead), in_range(overhead),
-                            in_range(directions * (double)large / streaming / 1e3)};
+                            in_range(directions * (double)SWAP_BYTES / streaming / 1e3)};
 }
 
 static double measure_call(const bench *b)

@@ -14,15 +14,15 @@ static const char usage[] =
     "      --score FILE       score the choices of this tuning file, not the cost model's\n"
     "      --mem host|device  only this memory; the default is both, if every rank has a GPU\n"
     "      --collective NAME  only this collective; may be repeated\n"
-    "  -b, --min-bytes SIZE   default 8\n"
-    "  -e, --max-bytes SIZE   default 64M\n"
-    "  -f, --factor N         between sizes; default 2\n"
+    "  -b, --minbytes SIZE    default 8\n"
+    "  -e, --maxbytes SIZE    default 64M\n"
+    "  -f, --stepfactor N     between sizes; default 2\n"
     "      --rounds N         turns that each algorithm gets at a size; default 9\n";
 
 static void check_options(options *o)
 {
     if (o->min_bytes > o->max_bytes)
-        refuse("--min-bytes is %zu, which is above --max-bytes, %zu", o->min_bytes, o->max_bytes);
+        refuse("--minbytes is %zu, which is above --maxbytes, %zu", o->min_bytes, o->max_bytes);
     if ((o->output && !*o->output) || (o->scored && !*o->scored))
         refuse("--output and --score take a file's name");
     if (!o->collectives)
@@ -36,16 +36,15 @@ static options parse(int argc, char **argv)
                                           {"ranks", required_argument, NULL, 'n'},
                                           {"mem", required_argument, NULL, 'm'},
                                           {"collective", required_argument, NULL, 'c'},
-                                          {"min-bytes", required_argument, NULL, 'b'},
-                                          {"max-bytes", required_argument, NULL, 'e'},
-                                          {"factor", required_argument, NULL, 'f'},
+                                          {"minbytes", required_argument, NULL, 'b'},
+                                          {"maxbytes", required_argument, NULL, 'e'},
+                                          {"stepfactor", required_argument, NULL, 'f'},
                                           {"rounds", required_argument, NULL, 'r'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
     options o = {.min_bytes = 8, .max_bytes = 64 << 20, .factor = 2, .rounds = 9};
 
-    for (int word = optind, key; (key = getopt_long(argc, argv, "+:ho:b:e:f:", flags, NULL)) != -1;
-         word = optind) {
+    for (int key; (key = next_flag(argc, argv, "+:ho:b:e:f:", flags)) != -1;) {
         switch (key) {
         case 'o':
             o.output = optarg;
@@ -64,13 +63,13 @@ static options parse(int argc, char **argv)
             o.collectives |= 1U << parse_collective("--collective", optarg);
             break;
         case 'b':
-            o.min_bytes = parse_size("--min-bytes", optarg);
+            o.min_bytes = parse_size("--minbytes", optarg);
             break;
         case 'e':
-            o.max_bytes = parse_size("--max-bytes", optarg);
+            o.max_bytes = parse_size("--maxbytes", optarg);
             break;
         case 'f':
-            o.factor = parse_count("--factor", optarg, 2, 1024);
+            o.factor = parse_count("--stepfactor", optarg, 2, 1024);
             break;
         case 'r':
             o.rounds = parse_count("--rounds", optarg, 1, MAX_ROUNDS);
@@ -79,11 +78,9 @@ static options parse(int argc, char **argv)
             fputs(usage, stdout);
             exit(0);
         default:
-            refuse_flag(key, argv[word]);
+            break;
         }
     }
-    if (optind < argc)
-        refuse("unexpected argument '%s'; --help lists the flags", argv[optind]);
     check_options(&o);
     return o;
 }
@@ -91,14 +88,15 @@ static options parse(int argc, char **argv)
 /* Ones, so that every page is real and no sum is subnormal. */
 static void open_buffers(bench *b)
 {
-    const size_t count = b->options->max_bytes / sizeof(float) + 1, page = 4096;
+    const size_t most = b->options->max_bytes > SWAP_BYTES ? b->options->max_bytes : SWAP_BYTES;
+    const size_t count = most / sizeof(float) + 1, page = 4096;
     const size_t apart = (count * sizeof(float) / page + 1) * page;
     float *ones = aligned_alloc(page, 2 * apart);
     void *memory = ones;
     int device;
 
     if (!ones) {
-        require(rlxSetLastError(rlxSystemError, "out of memory; lower --max-bytes"), NULL);
+        require(rlxSetLastError(rlxSystemError, "out of memory; lower --maxbytes"), NULL);
         return;
     }
     for (size_t i = 0; i < 2 * apart / sizeof(float); i++)

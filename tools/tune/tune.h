@@ -7,6 +7,9 @@
 
 enum { MAX_ROUNDS = 101, MAX_SIZES = 48 };
 
+/* What a link's bandwidth is measured with. The buffers hold that much, whatever the sizes. */
+enum { SWAP_BYTES = 4 << 20 };
+
 typedef struct {
     const char *output, *scored; /* files, or NULL */
     int ranks;                   /* to fork; 0 under a launcher */
