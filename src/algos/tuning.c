@@ -60,6 +60,17 @@ static double distance(const rlx_shape *a, const rlx_shape *b)
            (a->scattered != b->scattered);
 }
 
+static int familiarity(const rlx_tuned *t)
+{
+    return t->release > RLX_VERSION_CODE ? -1 : t->release;
+}
+
+static bool suits_better(const rlx_tuned *a, const rlx_tuned *b, const rlx_shape *shape)
+{
+    const double further = distance(&a->shape, shape) - distance(&b->shape, shape);
+    return further < 0 || (further == 0 && familiarity(a) > familiarity(b));
+}
+
 /* With a `rate`, only among the topologies that have it for the links of `shape`. */
 static const rlx_tuned *nearest(const rlx_tuning *tuning, const rlx_shape *shape,
                                 const rlx_rate *rate)
@@ -70,7 +81,7 @@ static const rlx_tuned *nearest(const rlx_tuning *tuning, const rlx_shape *shape
         if (rate && (t->shape.fabric != shape->fabric || rlx_rate_get(rate, &t->rates) == 0 ||
                      (rate->of_network && *shape->network && !on_one_network(&t->shape, shape))))
             continue;
-        if (!best || distance(&t->shape, shape) < distance(&best->shape, shape))
+        if (!best || suits_better(t, best, shape))
             best = t;
     }
     return best;

@@ -26,6 +26,7 @@ typedef struct rlx_tuned {
     rlxRates_t rates;
     int nranges[RLX_COLLECTIVES];
     rlx_range ranges[RLX_COLLECTIVES][RLX_MAX_RANGES];
+    int release; /* that wrote it */
     int line;
     size_t start, end; /* in the text */
 } rlx_tuned;
@@ -46,7 +47,8 @@ typedef struct {
 
 rlx_shape_name rlx_name_shape(const rlx_shape *shape);
 
-/* NULL if the file has no such topology. */
+/* NULL if the file has no such topology. Of several, it is that of the newest release up to this
+ * one, or else the first. */
 const rlx_tuned *rlx_tuning_find(const rlx_tuning *tuning, const rlx_shape *shape);
 
 /* The topology that is most like `shape`; NULL only if the file has none. */

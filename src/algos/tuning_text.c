@@ -310,8 +310,11 @@ static rlxResult_t close_topology(const reader *r)
                       s->nodes > 1 ? "several nodes needs a line such as \"network tcp\""
                                    : "one node has no network; remove that line");
     s->one_machine &= s->nodes > 1;
+    r->open->release = r->release;
+
+    /* A later release may tell apart two that look alike here. */
     const rlx_tuned *first = rlx_tuning_find(r->tuning, s);
-    if (first != r->open)
+    if (first != r->open && first->release == r->release && !is_later(r))
         return refuse(&head, "line %d has this topology too; remove one of the two", first->line);
     return rlxSuccess;
 }
@@ -487,7 +490,8 @@ static void write_choices(FILE *out, const rlxTuning_t *news, const rlx_tuned *o
 static rlxResult_t splice(const char *old, size_t old_bytes, const rlx_tuning *parsed,
                           const rlx_shape *shape, const rlxTuning_t *news, char **text)
 {
-    const rlx_tuned *replaced = rlx_tuning_find(parsed, shape);
+    const rlx_tuned *found = rlx_tuning_find(parsed, shape);
+    const rlx_tuned *replaced = found && found->release <= RLX_VERSION_CODE ? found : NULL;
     const size_t start = replaced ? replaced->start : parsed->end,
                  end = replaced ? replaced->end : parsed->end;
     size_t bytes;

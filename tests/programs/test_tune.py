@@ -19,6 +19,7 @@ from support import (
 
 FIXTURE = Path(__file__).with_name("format1.tune")
 TEXT = FIXTURE.read_text()
+TWIN = "topology host\nrelease 99.0.0\nranks 3\nnodes 1\nranks-per-core 3\nallreduce 0 direct\n"
 TUNE = [BUILD / "bin" / "rlx-tune"]
 BRIEF = ["-b", "64", "-e", "4K", "-f", "64", "--rounds", "1"]
 ALLREDUCE = [*BRIEF, "--collective", "allreduce"]
@@ -101,13 +102,19 @@ class FormatTest(FileTest):
         for kind, lines in [
             ("device-switch", "ranks 3\nnodes 1"),
             ("host", "ranks 4\nnodes 2\nnetwork tcp\nplacement cyclic"),
-            ("host", "ranks 3\nnodes 1\nranks-per-core 3\nrails 2"),
         ]:
             later = f"topology {kind}\nrelease 99.0.0\n{lines}\nallreduce 0 direct\n"
-            for next_line in ["topology device-peer", "end\n"]:
+            for next_line in ["topology host", "topology device-peer", "end\n"]:
                 path = self.write(TEXT.replace(next_line, later + next_line, 1))
                 self.assertEqual(self.choices(path), self.choices(FIXTURE))
                 self.assertIn("skipping a topology from a later release", plan(path).err)
+
+    def test_of_two_releases_topologies_the_readers_own_is_taken(self):
+        for release in ["0.0.1", "99.0.0"]:
+            for next_line in ["topology host", "end\n"]:
+                other = TWIN.replace("99.0.0", release)
+                path = self.write(TEXT.replace(next_line, other + next_line, 1))
+                self.assertEqual(self.choices(path), self.choices(FIXTURE))
 
     def test_damage(self):
         current = re.sub(r" +release .*", "", TEXT)
@@ -204,6 +211,12 @@ class WriteTest(FileTest):
         self.assertTrue(text.startswith(TEXT[: TEXT.index("topology host")]))
         self.assertTrue(text.endswith(TEXT[TEXT.index("    reduce 0 tree") :]))
         self.assertEqual((link.is_symlink(), self.path.stat().st_mode & 0o777), (True, 0o640))
+
+    def test_saving_keeps_a_later_releases_topology(self):
+        self.write(f"rlx-tuning 1\n{TWIN}end\n")
+        self.output(self.job("3", f"save={self.path}"))
+        self.assertIn(TWIN, self.path.read_text())
+        self.assertIn("world tree file 7.25 6", self.output(self.job("3")))
 
     def test_a_failure_loses_nothing(self):
         self.refused(self.job("3", "full", f"save={self.path}"), "cannot write tuning file")

@@ -109,8 +109,9 @@ static rlxResult_t refuse_topology(const rlx_tuning_file *file, const rlx_topolo
     const rlx_shape shape = rlx_shape_of(topology);
     const rlx_tuned *nearest = rlx_tuning_nearest(&file->tuning, &shape);
     if (!nearest)
-        return RLX_REFUSE_AS(rlxErrorTopology, "tuning file %s has no topology; run rlx-tune",
-                             file->path);
+        return RLX_REFUSE_AS(
+            rlxErrorTopology,
+            "tuning file %s has no topology that this release can read; run rlx-tune", file->path);
     return RLX_REFUSE_AS(
         rlxErrorTopology,
         "tuning file %s is for another topology: this job has %s, and the nearest, "
