@@ -70,8 +70,11 @@ def run_aside(
     `cancel` then makes the call return."""
     errors: list[Exception] = []
     returned = threading.Event()
+    turn = threading.Lock()  # the thread's, unless Ctrl-C comes before it has begun
 
     def run() -> None:
+        if not turn.acquire(blocking=False):
+            return
         try:
             if result := call():
                 raise error_type.last(result)
@@ -86,10 +89,10 @@ def run_aside(
             pass
     except BaseException:
         cancel()
-        raise
-    finally:
-        if thread.is_alive():
+        if not turn.acquire(blocking=False):
             thread.join()
+        raise
+    thread.join()
     if errors:
         raise errors[0]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import itertools
 import multiprocessing
 import os
 import signal
@@ -116,7 +115,7 @@ def waits_in_rlx(frame):
     folder = os.path.dirname(rlx.__file__)
     return any(
         callee.co_name == "wait" and any(c.co_filename.startswith(folder) for c in (callee, caller))
-        for callee, caller in itertools.pairwise(stack)
+        for callee, caller in zip(stack, stack[1:])
     )
 
 

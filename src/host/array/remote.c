@@ -1,6 +1,7 @@
 #include "host/array/remote.h"
 
 #include "host/array/elements.h"
+#include "host/rma/mailbox.h"
 
 #include <string.h>
 
@@ -27,8 +28,8 @@ rlx_bucket *rlx_bucket_make(int owner, size_t room, void *dst)
 static rlxResult_t post(rlxArray_t a, rlx_array_handler handler, const void *heading, size_t bytes,
                         int owner)
 {
-    return rlxActiveSend(handler, heading, sizeof(rlx_array_heading) + bytes, owner, a->mailbox,
-                         a->comm);
+    return rlx_active_send(handler, heading, sizeof(rlx_array_heading) + bytes, owner, a->mailbox,
+                           a->comm);
 }
 
 rlxResult_t rlx_remote_update(rlxArray_t a, rlx_bucket *b, rlxAtomicOp_t op)
@@ -135,8 +136,8 @@ static bool serve_update(const arrival *m)
 static bool answer(const arrival *m, packet *p)
 {
     p->heading = m->heading;
-    return rlxActiveReply(m->message, RLX_ARRAY_ANSWER, p,
-                          sizeof p->heading + m->heading.count * m->array->element_bytes) ==
+    return rlx_active_reply(RLX_ARRAY_ANSWER, p,
+                            sizeof p->heading + m->heading.count * m->array->element_bytes) ==
            rlxSuccess;
 }
 

@@ -14,8 +14,8 @@ typedef struct {
 
 static RLX_THREAD_LOCAL delivery *current;
 
-static rlxResult_t check_message(rlxComm_t comm, const char *function, const rlx_mailbox *box,
-                                 int handler, const void *data, size_t bytes)
+static rlxResult_t check_message(const char *function, const rlx_mailbox *box, int handler,
+                                 size_t bytes)
 {
     if (handler < 0 || handler >= box->nhandlers)
         return RLX_REFUSE("%s: handler %d is unknown: the mailbox has %d", function, handler,
@@ -24,7 +24,7 @@ static rlxResult_t check_message(rlxComm_t comm, const char *function, const rlx
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
                              "%s: %zu bytes is over the limit of %d for an active message",
                              function, bytes, RLX_MAX_ACTIVE_BYTES);
-    return bytes ? rlx_comm_check_host_buffer(comm, function, "data", data) : rlxSuccess;
+    return rlxSuccess;
 }
 
 static rlx_record fill(void *room, rlxMailbox_t mailbox, int handler, const void *data,
@@ -40,8 +40,7 @@ static rlxResult_t send_active(rlx_station *s, int handler, const void *data, si
                                int peer, rlxMailbox_t mailbox)
 {
     const rlx_roster *roster = &s->comm->roster;
-    RLX_TRY(check_message(s->comm, "rlxActiveSend", rlx_mailbox_find(s, mailbox), handler, data,
-                          bytes));
+    RLX_TRY(check_message("rlxActiveSend", rlx_mailbox_find(s, mailbox), handler, bytes));
     for (int i = 0; i < (peer == RLX_ALL_RANKS ? roster->nranks : 1); i++) {
         const int to = peer == RLX_ALL_RANKS ? (roster->rank + 1 + i) % roster->nranks : peer;
         void *room;
@@ -51,31 +50,46 @@ static rlxResult_t send_active(rlx_station *s, int handler, const void *data, si
     return rlxSuccess;
 }
 
+rlxResult_t rlx_active_send(int handler, const void *data, size_t bytes, int peer,
+                            rlxMailbox_t mailbox, rlxComm_t comm)
+{
+    rlx_station *s;
+    RLX_TRY(rlx_mailbox_enter(comm, "rlxActiveSend", mailbox, peer, RLX_ALL_RANKS, &s));
+    return rlx_mailbox_leave(s, send_active(s, handler, data, bytes, peer, mailbox));
+}
+
 rlxResult_t rlxActiveSend(int handler, const void *data, size_t bytes, int peer,
                           rlxMailbox_t mailbox, rlxComm_t comm)
 {
-    rlx_station *s;
     RLX_ENTER(comm);
-    RLX_TRY(rlx_mailbox_enter(comm, __func__, mailbox, peer, RLX_ALL_RANKS, &s));
-    return rlx_mailbox_leave(s, send_active(s, handler, data, bytes, peer, mailbox));
+    if (bytes)
+        RLX_TRY(rlx_comm_check_host_buffer(comm, __func__, "data", data));
+    return rlx_active_send(handler, data, bytes, peer, mailbox, comm);
+}
+
+rlxResult_t rlx_active_reply(int handler, const void *data, size_t bytes)
+{
+    delivery *d = current;
+    if (!d->reply)
+        return RLX_FAIL(rlxInvalidUsage,
+                        "rlxActiveReply: a message takes one reply, and a reply takes none");
+    RLX_TRY(check_message("rlxActiveReply", d->box, handler, bytes));
+    rlx_courier_commit(&d->station->courier, d->message.sender, RLX_REPLIES,
+                       fill(d->reply, d->box->number, handler, data, bytes));
+    d->reply = NULL;
+    return rlxSuccess;
 }
 
 rlxResult_t rlxActiveReply(const rlxActiveMessage_t *message, int handler, const void *data,
                            size_t bytes)
 {
-    delivery *d = current;
-    if (!d || message != &d->message)
+    if (!current || message != &current->message)
         return RLX_FAIL(
             rlxInvalidUsage,
             "rlxActiveReply: only a handler can reply, to the message that it was given");
-    if (!d->reply)
-        return RLX_FAIL(rlxInvalidUsage,
-                        "rlxActiveReply: a message takes one reply, and a reply takes none");
-    RLX_TRY(check_message(d->station->comm, __func__, d->box, handler, data, bytes));
-    rlx_courier_commit(&d->station->courier, message->sender, RLX_REPLIES,
-                       fill(d->reply, d->box->number, handler, data, bytes));
-    d->reply = NULL;
-    return rlxSuccess;
+    if (bytes)
+        RLX_TRY(rlx_comm_check_host_buffer(current->station->comm, __func__, "data", data));
+    return rlx_active_reply(handler, data, bytes);
 }
 
 rlxResult_t rlxActiveWaitAll(rlxComm_t comm)

@@ -74,8 +74,6 @@ static rlxResult_t send_letter(rlx_station *s, const void *data, size_t bytes, i
     if (bytes > RLX_MAX_BYTES)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
                              "rlxMessageSend: %zu bytes is over the limit of 1 TiB", bytes);
-    if (bytes)
-        RLX_TRY(rlx_comm_check_host_buffer(s->comm, "rlxMessageSend", "data", data));
 
     RLX_TRY(rlx_station_wait(s, is_false, writing, peer, "room to send"));
     *writing = true;
@@ -89,6 +87,8 @@ rlxResult_t rlxMessageSend(const void *data, size_t bytes, int peer, int tag, rl
 {
     rlx_station *s;
     RLX_ENTER(comm);
+    if (bytes)
+        RLX_TRY(rlx_comm_check_host_buffer(comm, __func__, "data", data));
     RLX_TRY(rlx_mailbox_enter(comm, __func__, mailbox, peer, 0, &s));
     return rlx_mailbox_leave(s, send_letter(s, data, bytes, peer, tag, mailbox));
 }
@@ -190,8 +190,6 @@ static rlxResult_t receive(rlx_station *s, search *wanted, void *data, size_t ca
                            rlxMessageInfo_t *info)
 {
     RLX_TRY(check_search("rlxMessageRecv", wanted->tag, info));
-    if (capacity)
-        RLX_TRY(rlx_comm_check_host_buffer(s->comm, "rlxMessageRecv", "data", data));
     RLX_TRY(rlx_station_wait(s, find_letter, wanted, wanted->peer, "a message"));
 
     rlx_tagged *letter = wanted->found;
@@ -221,6 +219,8 @@ rlxResult_t rlxMessageRecv(void *data, size_t capacity, int peer, int tag, rlxMe
 {
     rlx_station *s;
     RLX_ENTER(comm);
+    if (capacity)
+        RLX_TRY(rlx_comm_check_host_buffer(comm, __func__, "data", data));
     RLX_TRY(rlx_mailbox_enter(comm, __func__, mailbox, peer, RLX_ANY_RANK, &s));
     return rlx_mailbox_leave(
         s, receive(s, &(search){s, mailbox, peer, tag, NULL}, data, capacity, info));

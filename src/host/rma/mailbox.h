@@ -36,6 +36,11 @@ rlxResult_t rlx_mailbox_leave(rlx_station *s, rlxResult_t result);
 
 void rlx_mailboxes_close(rlx_station *s);
 
+/* rlxActiveSend() inside `comm`, and rlxActiveReply() inside a handler, for rlx's own buffers. */
+rlxResult_t rlx_active_send(int handler, const void *data, size_t bytes, int peer,
+                            rlxMailbox_t mailbox, rlxComm_t comm);
+rlxResult_t rlx_active_reply(int handler, const void *data, size_t bytes);
+
 /* The station's readers. */
 rlxResult_t rlx_active_read(rlx_station *s, int peer, bool is_reply, rlx_record record,
                             const void *payload);
