@@ -40,20 +40,23 @@ static bool is_later(const reader *r) { return r->release > RLX_VERSION_CODE; }
 /* For such a topology it returns SKIPPED, as the rest of the file may serve. */
 #define SKIPPED rlxInProgress
 
-RLX_PRINTF(2, 3) static rlxResult_t refuse(const reader *r, const char *format, ...)
+RLX_PRINTF(2, 3) static void explain(const reader *r, const char *format, ...)
 {
     char reason[RLX_MESSAGE_BYTES];
     va_list args;
     va_start(args, format);
     vsnprintf(reason, sizeof reason, format, args);
     va_end(args);
-    if (is_later(r)) {
+    if (is_later(r))
         RLX_WARN("tuning file %s, line %d: skipping a topology from a later release, as here %s",
                  r->name, r->line, reason);
-        return SKIPPED;
-    }
-    return RLX_REFUSE_AS(rlxErrorBadData, "tuning file %s, line %d: %s", r->name, r->line, reason);
+    else
+        (void)RLX_REFUSE_AS(rlxErrorBadData, "tuning file %s, line %d: %s", r->name, r->line,
+                            reason);
 }
+
+/* A macro, so that the analyser sees that it never gives rlxSuccess. */
+#define REFUSE(r, ...) (explain(r, __VA_ARGS__), is_later(r) ? SKIPPED : rlxInvalidArgument)
 
 static bool is_space(char c) { return c == ' ' || c == '\t'; }
 static bool is_break(char c) { return c == '\n' || c == '\r'; }
@@ -80,12 +83,12 @@ static rlxResult_t split_line(reader *r)
             continue;
         }
         if (c < ' ' || c > '~')
-            return refuse(r,
+            return REFUSE(r,
                           "column %zu has byte 0x%02x, which is not plain text; save the file as "
                           "ASCII, or run rlx-tune for a new one",
                           i - r->start + 1, c);
         if ((length == 0 && r->nwords++ == MAX_WORDS) || length == WORD_BYTES - 1)
-            return refuse(r,
+            return REFUSE(r,
                           "a line has at most %d words of %d characters; a comment starts with #",
                           MAX_WORDS, WORD_BYTES - 1);
         r->words[r->nwords - 1][length++] = (char)(c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c);
@@ -108,7 +111,7 @@ static rlxResult_t expect_values(const reader *r, int count, const char *example
 {
     if (r->nwords == 1 + count)
         return rlxSuccess;
-    return refuse(r, "%s has %d value%s, but takes %d, as in \"%s %s\"", r->words[0], r->nwords - 1,
+    return REFUSE(r, "%s has %d value%s, but takes %d, as in \"%s %s\"", r->words[0], r->nwords - 1,
                   r->nwords == 2 ? "" : "s", count, r->words[0], example);
 }
 
@@ -118,7 +121,7 @@ static rlxResult_t read_count(const reader *r, int word, int *value)
     if (!strchr(r->words[word], '.') && rlx_parse_int(r->words[word], value) && *value >= 1 &&
         *value <= RLX_MAX_RANKS)
         return rlxSuccess;
-    return refuse(r, "%s is \"%s\", but takes a whole number from 1 to %d", r->words[0],
+    return REFUSE(r, "%s is \"%s\", but takes a whole number from 1 to %d", r->words[0],
                   r->words[word], RLX_MAX_RANKS);
 }
 
@@ -137,7 +140,7 @@ static rlxResult_t read_placement(reader *r)
     r->open->shape.scattered = is(r, 1, "scattered");
     if (r->open->shape.scattered || is(r, 1, "blocks"))
         return rlxSuccess;
-    return refuse(r, "placement is \"%s\", but takes blocks or scattered", r->words[1]);
+    return REFUSE(r, "placement is \"%s\", but takes blocks or scattered", r->words[1]);
 }
 
 static rlxResult_t read_machines(reader *r)
@@ -145,14 +148,14 @@ static rlxResult_t read_machines(reader *r)
     r->open->shape.one_machine = is(r, 1, "one");
     if (r->open->shape.one_machine || is(r, 1, "many"))
         return rlxSuccess;
-    return refuse(r, "machines is \"%s\", but takes one or many", r->words[1]);
+    return REFUSE(r, "machines is \"%s\", but takes one or many", r->words[1]);
 }
 
 static rlxResult_t read_network(reader *r)
 {
     const size_t length = strlen(r->words[1]);
     if (length >= RLX_NETWORK_NAME)
-        return refuse(r, "network is \"%s\", but takes up to %d characters", r->words[1],
+        return REFUSE(r, "network is \"%s\", but takes up to %d characters", r->words[1],
                       RLX_NETWORK_NAME - 1);
     memcpy(r->open->shape.network, r->words[1], length + 1);
     return rlxSuccess;
@@ -176,7 +179,7 @@ static rlxResult_t read_release(reader *r)
 {
     r->release = parse_release(r->words[1]);
     if (r->release < 0)
-        return refuse(r, "release is \"%s\", but takes a version such as 0.1.0", r->words[1]);
+        return REFUSE(r, "release is \"%s\", but takes a version such as 0.1.0", r->words[1]);
     return rlxSuccess;
 }
 
@@ -205,7 +208,7 @@ static rlxResult_t read_rate(reader *r, const rlx_rate *rate)
     RLX_TRY(expect_values(r, 2, example));
     if (!rlx_parse_decimal(r->words[1], &value, &rest) || *rest || !rlx_rate_is_valid(value) ||
         strcasecmp(r->words[2], rate->unit) != 0)
-        return refuse(r, "%s is \"%s %s\", but takes " RLX_RATE_RANGE " %s, as in \"%s\"",
+        return REFUSE(r, "%s is \"%s %s\", but takes " RLX_RATE_RANGE " %s, as in \"%s\"",
                       rate->name, r->words[1], r->words[2], rate->unit, example);
     rlx_rate_set(rate, &r->open->rates, value);
     return rlxSuccess;
@@ -224,7 +227,7 @@ static rlxResult_t read_algorithm(const reader *r, rlxCollective_t collective,
     if (is(r, 2, "auto"))
         return rlxSuccess;
     if (r->release == RLX_VERSION_CODE)
-        return refuse(r, "%s has no algorithm \"%s\"; use one of %s", r->words[0], r->words[2],
+        return REFUSE(r, "%s has no algorithm \"%s\"; use one of %s", r->words[0], r->words[2],
                       names);
     RLX_WARN("tuning file %s, line %d: this release has no %s for %s, so the cost model chooses "
              "there; run rlx-tune again",
@@ -240,15 +243,15 @@ static rlxResult_t read_choice(reader *r, rlxCollective_t collective)
 
     RLX_TRY(expect_values(r, 2, "64K direct"));
     if (*count == RLX_MAX_RANGES)
-        return refuse(r, "%s has more than %d lines in one topology; join some", r->words[0],
+        return REFUSE(r, "%s has more than %d lines in one topology; join some", r->words[0],
                       RLX_MAX_RANGES);
     if (strchr(r->words[1], '.') || !rlx_parse_size(r->words[1], &from) || from > 0x1p50)
-        return refuse(r,
+        return REFUSE(r,
                       "the size is \"%s\", but takes a whole number such as 0, 1500, 64K or 4MiB",
                       r->words[1]);
     range->from = (uint64_t)from;
     if (*count && range->from <= range[-1].from)
-        return refuse(r, "%s %s follows a line for %llu bytes; put the sizes in rising order",
+        return REFUSE(r, "%s %s follows a line for %llu bytes; put the sizes in rising order",
                       r->words[0], r->words[1], (unsigned long long)range[-1].from);
     ++*count;
     return read_algorithm(r, collective, &range->algorithm);
@@ -257,7 +260,7 @@ static rlxResult_t read_choice(reader *r, rlxCollective_t collective)
 static rlxResult_t only_once(reader *r, size_t key)
 {
     if (r->seen & 1U << key)
-        return refuse(r, "the topology of line %d has %s twice; remove one", r->open->line,
+        return REFUSE(r, "the topology of line %d has %s twice; remove one", r->open->line,
                       r->words[0]);
     r->seen |= 1U << key;
     return rlxSuccess;
@@ -284,7 +287,7 @@ static rlxResult_t read_entry(reader *r)
             return read_choice(r, (rlxCollective_t)c);
 
     if (!is_later(r))
-        return refuse(r, "\"%s\" is not a key, a rate or a collective; correct or remove the line",
+        return REFUSE(r, "\"%s\" is not a key, a rate or a collective; correct or remove the line",
                       r->words[0]);
     RLX_INFO("tuning file %s, line %d: %s is for a later release", r->name, r->line, r->words[0]);
     return rlxSuccess;
@@ -296,17 +299,17 @@ static rlxResult_t close_topology(const reader *r)
     const reader head = {.name = r->name, .line = r->open->line, .release = r->release};
 
     if (!s->ranks || !s->nodes)
-        return refuse(&head, "this topology needs a line for %s", s->ranks ? "nodes" : "ranks");
+        return REFUSE(&head, "this topology needs a line for %s", s->ranks ? "nodes" : "ranks");
     if (!s->most)
         s->fewest = s->most = s->ranks / s->nodes;
     if (s->fewest > s->most || s->ranks < s->most + (s->nodes - 1) * s->fewest ||
         s->ranks > s->fewest + (s->nodes - 1) * s->most)
-        return refuse(&head,
+        return REFUSE(&head,
                       "%d nodes with %d to %d ranks each do not make %d ranks; correct ranks, "
                       "nodes or ranks-per-node",
                       s->nodes, s->fewest, s->most, s->ranks);
     if ((s->nodes > 1) != (*s->network != '\0'))
-        return refuse(&head, "a topology of %s",
+        return REFUSE(&head, "a topology of %s",
                       s->nodes > 1 ? "several nodes needs a line such as \"network tcp\""
                                    : "one node has no network; remove that line");
     s->one_machine &= s->nodes > 1;
@@ -315,7 +318,7 @@ static rlxResult_t close_topology(const reader *r)
     /* A later release may tell apart two that look alike here. */
     const rlx_tuned *first = rlx_tuning_find(r->tuning, s);
     if (first != r->open && first->release == r->release && !is_later(r))
-        return refuse(&head, "line %d has this topology too; remove one of the two", first->line);
+        return REFUSE(&head, "line %d has this topology too; remove one of the two", first->line);
     return rlxSuccess;
 }
 
@@ -328,10 +331,10 @@ static rlxResult_t open_topology(reader *r)
     while (fabric < RLX_COUNT_OF(fabrics) && !is(r, 1, fabrics[fabric]))
         fabric++;
     if (fabric == RLX_COUNT_OF(fabrics))
-        return refuse(r, "topology is \"%s\", but takes host, device-peer or device-pinned",
+        return REFUSE(r, "topology is \"%s\", but takes host, device-peer or device-pinned",
                       r->words[1]);
     if (t->topologies.count == RLX_TUNING_MAX_TOPOLOGIES)
-        return refuse(r, "a file has at most %d topologies; keep some in another",
+        return REFUSE(r, "a file has at most %d topologies; keep some in another",
                       RLX_TUNING_MAX_TOPOLOGIES);
     if (!RLX_RESERVE(t->topologies, 1))
         return RLX_NO_MEMORY("a tuning file");
@@ -358,7 +361,7 @@ static rlxResult_t read_topology(reader *r)
 {
     const size_t before = r->tuning->topologies.count;
     if (!is(r, 0, "topology"))
-        return refuse(r, "\"%s\" comes before any line such as \"topology host\"", r->words[0]);
+        return REFUSE(r, "\"%s\" comes before any line such as \"topology host\"", r->words[0]);
     r->release = release_ahead(*r);
     rlxResult_t result = open_topology(r);
     while (result == rlxSuccess || result == SKIPPED) {
@@ -382,10 +385,10 @@ static rlxResult_t read_format(reader *r)
     RLX_TRY(next_line(r));
     r->line = (int)rlx_max(r->line, 1);
     if (!r->nwords || !is(r, 0, MAGIC))
-        return refuse(r, "it starts with \"%s\", not \"" MAGIC " %d\"; rlx-tune makes such a file",
+        return REFUSE(r, "it starts with \"%s\", not \"" MAGIC " %d\"; rlx-tune makes such a file",
                       r->words[0], FORMAT);
     if (r->nwords > 1 && rlx_parse_int(r->words[1], &format) && format > FORMAT)
-        return refuse(r,
+        return REFUSE(r,
                       "its format is %d, but this release reads up to %d; update rlx, or run this "
                       "release's rlx-tune for a new file",
                       format, FORMAT);
@@ -402,12 +405,12 @@ static rlxResult_t find_end(reader r)
         RLX_TRY(next_line(&r));
     while (r.nwords && !is(&r, 0, "end"));
     if (!r.nwords)
-        return refuse(&r, "the file stops without the line \"end\", so it may have been cut short; "
+        return REFUSE(&r, "the file stops without the line \"end\", so it may have been cut short; "
                           "copy it again, or run rlx-tune for a new one");
     if (r.nwords == 1)
         RLX_TRY(next_line(&r));
     if (r.nwords)
-        return refuse(&r, "\"%s\" follows \"end\", which has to be last",
+        return REFUSE(&r, "\"%s\" follows \"end\", which has to be last",
                       r.words[r.nwords > 1 && is(&r, 0, "end")]);
     return rlxSuccess;
 }

@@ -9,13 +9,17 @@
 static const double BATCH_MICROSECONDS = 1000;
 enum { MOST_CALLS = 20000 };
 
+void give_up(const char *reason)
+{
+    fflush(stdout);
+    fprintf(stderr, "rlx-tune: %s\n", reason);
+    _Exit(1); /* leaving MPI would wait for ranks that may never come */
+}
+
 void require(rlxResult_t result, rlxComm_t comm)
 {
-    if (result == rlxSuccess)
-        return;
-    fflush(stdout);
-    fprintf(stderr, "rlx-tune: %s\n", rlxGetLastError(comm));
-    _Exit(1); /* leaving MPI would wait for ranks that may never come */
+    if (result != rlxSuccess)
+        give_up(rlxGetLastError(comm));
 }
 
 static double now(void)

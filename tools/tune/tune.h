@@ -32,6 +32,8 @@ typedef struct {
 
 /* timing.c. All ranks make these calls together, and get the same times. */
 
+_Noreturn void give_up(const char *reason);
+
 /* `comm` may be NULL. */
 void require(rlxResult_t result, rlxComm_t comm);
 
