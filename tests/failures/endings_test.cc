@@ -422,6 +422,21 @@ TEST(FarLeaving, IsFoundByARankThatHeardNoGoodbye)
                       {"rank 3 on", "without making the send"}));
 }
 
+/* Rank 0 waits for a rank that is only idle, so its neighbours have to pass the news on. */
+TEST(FarLeaving, BeforeACollectiveIsToldToTheOnlyRankThatMakesIt)
+{
+    Shape shape(8, Side::host);
+    shape.config.algo = "ring";
+    World world(shape);
+    ok(destroy(world.ranks[3]));
+    const Rank &r = world.ranks[0];
+    ok(rlxCommSetTimeout(r.comm, 20));
+    EXPECT_TRUE(fails(sum(r, 64), rlxRemoteError,
+                      {"rank 3 on", "without making a call", "rlxAllReduce(count 64"}));
+    for (const int rank : {1, 2, 4, 5, 6, 7})
+        EXPECT_EQ(await_error(world.ranks[rank].comm), rlxRemoteError);
+}
+
 TEST(OrderOfLeaving, MayDifferAmongRanks)
 {
     World world(Shape(3, Side::host));
