@@ -1,13 +1,13 @@
 #include "host/executor.h"
 
 #include "algos/cut.h"
+#include "base/cache.h"
 #include "host/places.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
-/* The last level, where the C library cannot say. */
-#define TYPICAL_CACHE (32 * RLX_MIB)
+/* About as many share a last-level cache. */
+#define CORES_PER_CACHE 8
 
 /* A step whose slots have all been found. */
 typedef struct {
@@ -20,17 +20,6 @@ typedef struct {
     rlx_places places;
 } move;
 
-/* What one rank's buffers can keep of the cache, which about 8 cores share. Half of it goes to the
- * slots, and to whatever else is running. */
-static uint64_t share_of_cache(const rlx_node *node)
-{
-    long bytes = 0;
-#ifdef _SC_LEVEL3_CACHE_SIZE
-    bytes = sysconf(_SC_LEVEL3_CACHE_SIZE);
-#endif
-    return (bytes > 0 ? (uint64_t)bytes : TYPICAL_CACHE) / 2 / rlx_min(node->nseats, 8);
-}
-
 rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node *node,
                               const rlx_geometry *geometry, const rlx_settings *settings)
 {
@@ -39,7 +28,7 @@ rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node 
     x->reproducible = settings->reproducible;
     x->zero_copy = settings->zero_copy;
     x->depth = geometry->depth;
-    x->cache_bytes = share_of_cache(node);
+    x->cache_bytes = rlx_cache_bytes(RLX_CACHE_SIZE_FILE) / rlx_min(node->nseats, CORES_PER_CACHE);
     x->past_cache = RLX_WRITER_STREAMING;
     x->pulse = &rlx_node_own_seat(node)->pulses[rlxMemHost];
     rlxResult_t result = rlx_host_links_open(&x->links, node, geometry, false);

@@ -1,8 +1,9 @@
-// The settings, the choice of interfaces, and the symmetric heap's bookkeeping.
+// The settings, the choice of interfaces, the cache's size, and the symmetric heap's bookkeeping.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <random>
 #include <string>
@@ -10,6 +11,7 @@
 #include <vector>
 
 extern "C" {
+#include "base/cache.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "transport/control/address.h"
@@ -21,6 +23,20 @@ namespace {
 bool has(const std::string &text, const std::string &words)
 {
     return text.find(words) != std::string::npos;
+}
+
+TEST(Cache, IsTheKernelsFigureOrElseATypicalOne)
+{
+    const std::string path = testing::TempDir() + "rlx-cache-" + std::to_string(getpid());
+    const auto given = [&](const char *text) {
+        std::ofstream(path) << text;
+        return rlx_cache_bytes(path.c_str());
+    };
+    EXPECT_EQ(given("107520K\n"), 105U << 20);
+    for (const char *useless : {"", "0K\n", "unknown\n"})
+        EXPECT_EQ(given(useless), 32U << 20) << useless;
+    ASSERT_EQ(unlink(path.c_str()), 0);
+    EXPECT_EQ(rlx_cache_bytes(path.c_str()), 32U << 20);
 }
 
 class Settings : public testing::Test {
