@@ -214,7 +214,7 @@ rlxResult_t rlxCommGetAsyncError(rlxComm_t comm, rlxResult_t *error)
 /* NULL unless `comm` is a communicator that has failed. */
 static const rlx_error *failure_of(rlxComm_t comm)
 {
-    if (!comm || comm->magic != RLX_COMM_MAGIC)
+    if (!rlx_comm_is_handle(comm))
         return NULL;
     bool failed;
     if (rlx_comm_try_enter(comm)) {

@@ -34,6 +34,7 @@ enum { RLX_REAPING, RLX_REAPED, RLX_NO_REAPER };
 struct rlxComm {
     _Atomic uint64_t magic;
     atomic_uint gate;
+    atomic_bool lane_taken; /* by a caller that the gate has not counted */
     atomic_int references;  /* the handle, work handles, and an abort that is under way */
     atomic_int reaping;     /* after an abort */
     atomic_bool revoked;    /* by this rank */
@@ -66,9 +67,14 @@ void rlx_comm_release(rlxComm_t comm);
 static inline void rlx_comm_keep(rlxComm_t comm) { atomic_fetch_add(&comm->references, 1); }
 void rlx_comm_drop(rlxComm_t comm);
 
+static inline bool rlx_comm_is_handle(rlxComm_t comm)
+{
+    return comm && comm->magic == RLX_COMM_MAGIC;
+}
+
 static inline rlxResult_t rlx_comm_check(rlxComm_t comm, const char *function)
 {
-    if (!comm || comm->magic != RLX_COMM_MAGIC)
+    if (!rlx_comm_is_handle(comm))
         return RLX_REFUSE("%s: comm is %s", function, comm ? "not a communicator" : "NULL");
     return rlxSuccess;
 }
@@ -102,10 +108,35 @@ static inline rlxResult_t rlx_comm_enter(rlxComm_t comm, const char *function)
 static inline void rlx_comm_leave_at(const rlxComm_t *comm) { rlx_comm_leave(*comm); }
 
 /* Returns from the calling function unless it can enter, and leaves when that returns. */
-#define RLX_ENTER(comm) RLX_ENTER_BY(comm, rlx_comm_enter(comm, __func__))
-#define RLX_ENTER_BY(comm, entry)                                                                  \
-    RLX_TRY(entry);                                                                                \
+#define RLX_ENTER(comm)                                                                            \
+    RLX_TRY(rlx_comm_enter(comm, __func__));                                                       \
     __attribute__((cleanup(rlx_comm_leave_at), unused)) rlxComm_t rlx_entered = (comm)
+
+static inline void rlx_comm_leave_lane(rlxComm_t comm)
+{
+    atomic_store_explicit(&comm->lane_taken, false, memory_order_release);
+}
+
+/* A way in for one caller at a time, with one locked instruction where the gate takes two. Those
+ * are most of what a small put costs. This takes the lane and then reads the gate, and whoever
+ * shuts the gate then reads the lane, so one of them sees the other. */
+static inline bool rlx_comm_try_lane(rlxComm_t comm)
+{
+    if (atomic_load_explicit(&comm->gate, memory_order_relaxed) & RLX_GATE_SHUT ||
+        atomic_load_explicit(&comm->lane_taken, memory_order_relaxed) ||
+        atomic_exchange(&comm->lane_taken, true))
+        return false;
+    if (!(atomic_load(&comm->gate) & RLX_GATE_SHUT))
+        return true;
+    rlx_comm_leave_lane(comm);
+    return false;
+}
+
+/* The lane comes first: a call there may have its group counted in before it leaves. */
+static inline bool rlx_comm_has_callers(rlxComm_t comm)
+{
+    return atomic_load(&comm->lane_taken) || atomic_load(&comm->gate) >= RLX_GATE_CALLER;
+}
 
 /* Refuses a buffer that the CPU cannot use: NULL, or device memory. */
 static inline rlxResult_t rlx_comm_check_host_buffer(rlxComm_t comm, const char *function,

@@ -13,8 +13,6 @@
 /* Naps grow with the wait, which may last as long as another thread keeps a group open. */
 static void nap(double began) { rlx_sleep(fmin(50e-6 + (rlx_now() - began) / 8, 0.02)); }
 
-static bool has_callers(rlxComm_t comm) { return atomic_load(&comm->gate) >= RLX_GATE_CALLER; }
-
 static bool has_work(rlxComm_t comm)
 {
     return atomic_load(&comm->engine.open_handles) || atomic_load(&comm->engine.finishing);
@@ -64,7 +62,7 @@ rlxResult_t rlxCommRevoke(rlxComm_t comm, int revokeFlags)
 /* The gate is shut. A caller that is still inside may yet start work. */
 static void release_when_unused(rlxComm_t comm)
 {
-    for (const double began = rlx_now(); has_callers(comm) || has_work(comm);)
+    for (const double began = rlx_now(); rlx_comm_has_callers(comm) || has_work(comm);)
         nap(began);
     rlx_comm_release(comm);
 }
@@ -137,7 +135,7 @@ static void await_reaper(rlxComm_t comm)
 {
     const double began = rlx_now();
     while (atomic_load(&comm->reaping) == RLX_REAPING &&
-           (rlx_now() < began + REAP_SECONDS || !(has_callers(comm) || has_work(comm))))
+           (rlx_now() < began + REAP_SECONDS || !(rlx_comm_has_callers(comm) || has_work(comm))))
         nap(began);
     if (atomic_load(&comm->reaping) == RLX_NO_REAPER)
         release_when_unused(comm);

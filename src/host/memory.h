@@ -13,6 +13,27 @@ typedef struct rlx_registration {
     struct rlx_registration *next;
 } rlx_registration;
 
+/* Bytes moved. Only the caller in the communicator's lane adds to `in_lane`, so that takes no lock.
+ */
+typedef struct {
+    _Atomic uint64_t in_lane, others;
+} rlx_tally;
+
+static inline void rlx_tally_add(rlx_tally *tally, uint64_t bytes, bool in_lane)
+{
+    if (in_lane)
+        atomic_store_explicit(&tally->in_lane,
+                              atomic_load_explicit(&tally->in_lane, memory_order_relaxed) + bytes,
+                              memory_order_relaxed);
+    else
+        atomic_fetch_add_explicit(&tally->others, bytes, memory_order_relaxed);
+}
+
+static inline uint64_t rlx_tally_total(const rlx_tally *tally)
+{
+    return atomic_load(&tally->in_lane) + atomic_load(&tally->others);
+}
+
 typedef struct {
     bool lends;          /* RLX_ZERO_COPY */
     bool has_housemates; /* the node's */
@@ -22,7 +43,7 @@ typedef struct {
     pthread_mutex_t lock; /* for the registrations */
     rlx_registration *registrations;
     rlx_local_heap local;
-    _Atomic uint64_t bytes_put, bytes_got;
+    rlx_tally bytes_put, bytes_got;
 } rlx_memory;
 
 void rlx_memory_init(rlx_memory *memory);

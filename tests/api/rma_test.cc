@@ -357,6 +357,34 @@ TEST_P(OnTheHost, CompareAndSwapMakesALock)
     });
 }
 
+TEST_P(OnTheHost, BytesThatThreadsMoveAtOnceAreAllCounted)
+{
+    const uint64_t threads = 3, each = GetParam().nodes[1] ? 100 : 200000;
+    if (elsewhere(2))
+        return;
+    World world(shape(2));
+    world.threaded([&](Rank &r) {
+        uint64_t *words = world.put(r, std::vector<uint64_t>(threads)), put, got;
+        std::vector<std::thread> movers;
+        meet(r);
+        for (uint64_t t = 0; r.rank == 0 && t < threads; t++)
+            movers.emplace_back([&, t] {
+                for (uint64_t i = 0, seen = 0; i < each; i++) {
+                    ok(rlxPut(&words[t], &i, sizeof i, 1, r.comm, r.stream));
+                    ok(rlxFlush(r.comm, r.stream));
+                    ok(rlxGet(&seen, &words[t], sizeof seen, 1, r.comm, r.stream));
+                    ASSERT_EQ(seen, i);
+                }
+            });
+        for (std::thread &mover : movers)
+            mover.join();
+        ok(rlxCommGetRmaBytes(r.comm, &put, &got));
+        EXPECT_EQ(put, movers.size() * each * sizeof *words);
+        EXPECT_EQ(got, put);
+        meet(r);
+    });
+}
+
 INSTANTIATE_TEST_SUITE_P(All, OnTheHost, testing::ValuesIn(routes(true, "0011")), route_name);
 
 TEST(Target, ChecksWhatItIsSentAndIsNamedWhenItHasGone)

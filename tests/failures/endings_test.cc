@@ -1,6 +1,8 @@
 /* Abort, shrink and destroy, among ranks that are threads. */
 #include "failures/common.h"
 
+#include <rlx/rma.h>
+
 #include <algorithm>
 #include <atomic>
 #include <filesystem>
@@ -99,6 +101,28 @@ TEST_P(Abort, RacesWithCallsAndWithItself)
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Abort, testing::ValuesIn(places()), place_name);
+
+/* A put that is under way would fault if the heap were unmapped beneath it. */
+TEST(HandleAbort, KeepsTheHeapUntilAPutHasLeft)
+{
+    const std::vector<char> source(64 << 20, 1);
+    World world(Shape(1, Side::host));
+    const Rank &r = world.ranks[0];
+    void *heap;
+    ok(rlxSymAlloc(&heap, source.size(), rlxMemHost, r.comm));
+    std::thread caller([&] {
+        rlxResult_t result;
+        do
+            result = rlxPut(heap, source.data(), source.size(), 0, r.comm, r.stream);
+        while (result == rlxSuccess);
+        EXPECT_EQ(result, rlxAborted);
+    });
+    for (uint64_t put = 0, got; !put; nap(1e-4))
+        ok(rlxCommGetRmaBytes(r.comm, &put, &got));
+    ok(rlxCommAbort(r.comm));
+    caller.join();
+    EXPECT_EQ(rlxFlush(r.comm, r.stream), rlxAborted);
+}
 
 TEST(HandleAbort, FreesEverythingButAHandleThatSaysSo)
 {

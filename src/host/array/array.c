@@ -91,7 +91,7 @@ static rlxResult_t check_handle(rlxArray_t a, const char *function)
 rlxResult_t rlx_array_enter(rlxArray_t a, const char *function)
 {
     RLX_TRY(check_handle(a, function));
-    if (a->comm->magic != RLX_COMM_MAGIC)
+    if (!rlx_comm_is_handle(a->comm))
         return RLX_FAIL(rlxInvalidUsage, "%s: the array's communicator has been destroyed",
                         function);
     return rlx_comm_enter(a->comm, function);
@@ -316,7 +316,7 @@ rlxResult_t rlxArrayDestroy(rlxArray_t array)
     if (!array)
         return rlxSuccess;
     RLX_TRY(check_handle(array, __func__));
-    if (array->comm->magic == RLX_COMM_MAGIC && rlx_comm_try_enter(array->comm)) {
+    if (rlx_comm_is_handle(array->comm) && rlx_comm_try_enter(array->comm)) {
         result = close_parts(array);
         rlx_comm_leave(array->comm);
     }

@@ -11,11 +11,28 @@ typedef struct {
     const char *function;
     rlxComm_t comm;
     rlxStream_t stream;
-    bool on_host, blocking, in_group;
+    bool in_lane, on_host, blocking, in_group;
 } call;
 
 /* A refusal at the door counts against the open group, as any later one does. */
-#define ENTER(comm) RLX_ENTER_BY(comm, rlx_group_note(rlx_comm_enter(comm, __func__)))
+RLX_INLINE rlxResult_t enter(call *c)
+{
+    c->in_lane = rlx_comm_is_handle(c->comm) && rlx_comm_try_lane(c->comm);
+    return c->in_lane ? rlxSuccess : rlx_group_note(rlx_comm_enter(c->comm, c->function));
+}
+
+RLX_INLINE void leave(const call *const *c)
+{
+    if ((*c)->in_lane)
+        rlx_comm_leave_lane((*c)->comm);
+    else
+        rlx_comm_leave((*c)->comm);
+}
+
+/* As RLX_ENTER(), by the lane if that is free. */
+#define ENTER(c)                                                                                   \
+    RLX_TRY(enter(c));                                                                             \
+    __attribute__((cleanup(leave), unused)) const call *const entered = (c)
 
 RLX_INLINE rlxResult_t begin(call *c)
 {
@@ -105,11 +122,6 @@ RLX_INLINE void *map_on_host(rlxComm_t comm, rlx_spot spot)
                : (void *)(own->base + seats * own->bytes + spot.offset);
 }
 
-RLX_INLINE void count(_Atomic uint64_t *total, size_t bytes)
-{
-    atomic_fetch_add_explicit(total, bytes, memory_order_relaxed);
-}
-
 /* A GPU's copy does not allow for it. */
 static rlxResult_t check_overlap(const call *c, const void *sym, uint64_t own, size_t bytes)
 {
@@ -135,7 +147,7 @@ RLX_INLINE rlxResult_t deposit(const call *c, rlx_spot to, uint64_t from, size_t
 {
     if (!bytes)
         return rlxSuccess;
-    count(&c->comm->memory.bytes_put, bytes);
+    rlx_tally_add(&c->comm->memory.bytes_put, bytes, c->in_lane);
     if (!c->on_host)
         return rlx_gpu_access(c->comm, &(rlx_gpu_transfer){RLX_GPU_PUT, to, from, bytes},
                               c->stream);
@@ -165,14 +177,14 @@ rlxResult_t rlxPut(void *sym, const void *src, size_t bytes, int peer, rlxComm_t
                    rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     return end(&c, put_checked(&c, sym, (uint64_t)src, bytes, peer, false));
 }
 
 rlxResult_t rlxPutAll(void *sym, const void *src, size_t bytes, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     return end(&c, put_checked(&c, sym, (uint64_t)src, bytes, comm->roster.rank, true));
 }
 
@@ -183,7 +195,7 @@ RLX_INLINE rlxResult_t get(call *c, uint64_t to, const void *sym, size_t bytes, 
     RLX_TRY(check_transfer(c, sym, "dst", &to, bytes, peer, &from));
     if (!bytes)
         return rlxSuccess;
-    count(&c->comm->memory.bytes_got, bytes);
+    rlx_tally_add(&c->comm->memory.bytes_got, bytes, c->in_lane);
     if (!c->on_host)
         return rlx_gpu_access(c->comm, &(rlx_gpu_transfer){RLX_GPU_GET, from, to, bytes},
                               c->stream);
@@ -198,7 +210,7 @@ rlxResult_t rlxGet(void *dst, const void *sym, size_t bytes, int peer, rlxComm_t
                    rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     return end(&c, get(&c, (uint64_t)dst, sym, bytes, peer));
 }
 
@@ -217,7 +229,7 @@ static rlxResult_t put_signal(call *c, void *sym, uint64_t from, size_t bytes, u
     RLX_TRY(find_word(c, "signal", signal, sizeof *signal, peer, &word));
     _Atomic uint64_t *mapped = c->on_host ? map_on_host(c->comm, word) : NULL;
     if (c->on_host && !mapped) {
-        count(&c->comm->memory.bytes_put, bytes);
+        rlx_tally_add(&c->comm->memory.bytes_put, bytes, c->in_lane);
         return rlx_access_put_signal(station_of(c), to, (const void *)from, bytes, word, value);
     }
     RLX_TRY(deposit(c, to, from, bytes));
@@ -233,7 +245,7 @@ rlxResult_t rlxPutSignal(void *sym, const void *src, size_t bytes, uint64_t *sig
                          int peer, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     return end(&c, put_signal(&c, sym, (uint64_t)src, bytes, signal, value, peer));
 }
 
@@ -289,7 +301,7 @@ rlxResult_t rlxWaitSignal(const uint64_t *signal, uint64_t value, rlxComm_t comm
                           rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     return end(&c, wait_signal(&c, signal, value));
 }
 
@@ -306,7 +318,7 @@ RLX_INLINE rlxResult_t flush(call *c)
 rlxResult_t rlxFlush(rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     return end(&c, flush(&c));
 }
 
@@ -342,7 +354,7 @@ rlxResult_t rlxAtomic(void *sym, uint64_t value, void *old, rlxDataType_t type, 
                       int peer, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     RLX_TRY(rlx_group_note(rlx_atomic_check_op(__func__, op)));
     return end(&c, apply(&c, sym, (rlx_atomic){value, .op = op}, old, type, peer));
 }
@@ -351,7 +363,7 @@ rlxResult_t rlxAtomicCompareSwap(void *sym, uint64_t expected, uint64_t value, v
                                  rlxDataType_t type, int peer, rlxComm_t comm, rlxStream_t stream)
 {
     call c = {__func__, comm, .stream = stream};
-    ENTER(comm);
+    ENTER(&c);
     return end(
         &c, apply(&c, sym, (rlx_atomic){value, expected, .op = RLX_COMPARE_SWAP}, old, type, peer));
 }
@@ -376,7 +388,7 @@ rlxResult_t rlxCommGetRmaBytes(rlxComm_t comm, uint64_t *put, uint64_t *got)
     RLX_ENTER(comm);
     RLX_NEED(put);
     RLX_NEED(got);
-    *put = atomic_load(&comm->memory.bytes_put);
-    *got = atomic_load(&comm->memory.bytes_got);
+    *put = rlx_tally_total(&comm->memory.bytes_put);
+    *got = rlx_tally_total(&comm->memory.bytes_got);
     return rlxSuccess;
 }
