@@ -196,6 +196,13 @@ rlxResult_t rlx_comm_after_exchange(rlxComm_t comm, rlxResult_t result)
     return rlx_health_report(&comm->health, find_cause(comm, result, VERDICT_SECONDS));
 }
 
+rlxResult_t rlx_comm_agree(rlxComm_t comm, const char *function, rlxResult_t mine)
+{
+    if (mine != rlxSuccess && rlx_health_is_stopped(&comm->health))
+        return mine;
+    return rlx_bootstrap_agree(&comm->bootstrap, function, mine);
+}
+
 rlxResult_t rlxCommGetAsyncError(rlxComm_t comm, rlxResult_t *error)
 {
     RLX_TRY(rlx_comm_check(comm, __func__));

@@ -176,6 +176,10 @@ rlxResult_t rlx_comm_check_gpu(rlxComm_t comm, const char *function);
 void rlx_comm_before_exchange(rlxComm_t comm);
 rlxResult_t rlx_comm_after_exchange(rlxComm_t comm, rlxResult_t result);
 
+/* rlx_bootstrap_agree(), for a result that may be the communicator's failure. That is left to the
+ * watch to spread: a vote could outrun it, and a rank would return an error yet seem healthy. */
+rlxResult_t rlx_comm_agree(rlxComm_t comm, const char *function, rlxResult_t mine);
+
 static inline rlxResult_t rlx_comm_check_peer(rlxComm_t comm, const char *function, int peer)
 {
     if (peer < 0 || peer >= comm->roster.nranks)

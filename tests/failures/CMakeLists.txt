@@ -7,7 +7,7 @@ function(failures name program filter)
 endfunction()
 
 failures(calls failures_test "*Mismatch.*:*Lateness.*:*Details.*-*device*")
-failures(endings failures_test "*Abort.*:*Shrink.*:*Leaving.*-*device*")
+failures(endings failures_test "*Abort.*:*Shrink.*:*Leaving.*:Freeing.*-*device*")
 failures(scale failures_test "Scale.*" LABELS heavy)
 # ThreadSanitizer lets no child of a process with threads start one.
 failures(deaths deaths_test "*-*device*:Fork.*")

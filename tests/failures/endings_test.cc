@@ -1,6 +1,7 @@
 /* Abort, shrink and destroy, among ranks that are threads. */
 #include "failures/common.h"
 
+#include <rlx/array.h>
 #include <rlx/rma.h>
 
 #include <algorithm>
@@ -525,6 +526,42 @@ TEST(Scale, LimitsAreRefused)
     EXPECT_EQ(details().kind, rlxErrorTopology);
     for (rlxComm_t comm : comms)
         ok(rlxCommDestroy(comm));
+}
+
+/* Rank 0 waits for rank 1's word that it has flushed, and rank 1 is revoked in that flush. Were its
+ * word to bring the failure, rank 0 could return it and still seem healthy. */
+TEST(Freeing, ReturnsOnlyAFailureThatTheCommunicatorHas)
+{
+    for (const bool frees_array : {false, true}) {
+        std::atomic<bool> given_up{false};
+        const rlxHandler_t stall = [](const rlxActiveMessage_t *message) {
+            soon([&] { return static_cast<std::atomic<bool> *>(message->user)->load(); });
+        };
+        World(Place{Side::host, "01"}.shape(2)).threaded([&](Rank &r) {
+            rlxMailbox_t mailbox;
+            rlxArray_t array = nullptr;
+            ok(rlxMailboxCreate(&mailbox, &stall, 1, &given_up, r.comm));
+            if (frees_array)
+                ok(rlxArrayCreate(&array, 10, rlxInt, rlxLayoutBlock, rlxMemHost, r.comm));
+            const auto free_it = [&] {
+                return array ? rlxArrayDestroy(array) : rlxMailboxDestroy(mailbox, r.comm);
+            };
+            if (r.rank == 0) {
+                EXPECT_TRUE(fails(free_it(), rlxRemoteError, {"rank 1 on", "revoked"}));
+                EXPECT_EQ(async_error(r.comm), rlxRemoteError);
+                return;
+            }
+            nap(0.03);
+            ok(rlxActiveSend(0, nullptr, 0, 0, mailbox, r.comm));
+            std::thread revoker([&] {
+                nap(0.03);
+                ok(rlxCommRevoke(r.comm, RLX_REVOKE_NOWAIT));
+            });
+            EXPECT_EQ(free_it(), rlxAborted);
+            given_up = true;
+            revoker.join();
+        });
+    }
 }
 
 } // namespace

@@ -174,7 +174,7 @@ static rlxResult_t compare_wishes(rlxComm_t comm, const char *function, const wi
 static rlxResult_t agree(rlxComm_t comm, const char *function, rlxResult_t result, const wish *mine)
 {
     rlx_comm_before_exchange(comm);
-    result = rlx_bootstrap_agree(&comm->bootstrap, function, result);
+    result = rlx_comm_agree(comm, function, result);
     if (result == rlxSuccess && mine)
         result = compare_wishes(comm, function, mine);
     return rlx_comm_after_exchange(comm, result);

@@ -142,7 +142,7 @@ static rlxResult_t destroy(rlxMailbox_t mailbox, rlxComm_t comm)
         rlx_station_leave(s, rlxSuccess);
         result = rlx_station_flush(s);
     }
-    RLX_TRY(rlx_bootstrap_agree(&comm->bootstrap, function, result));
+    RLX_TRY(rlx_comm_agree(comm, function, result));
     RLX_TRY(check_all_equal(comm, function, "mailbox", mailbox));
     if (s)
         uninstall(s, mailbox);
