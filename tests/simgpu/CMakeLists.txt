@@ -14,8 +14,16 @@ add_library(simgpu SHARED
   api/allocation.cpp api/capture.cpp api/contexts.cpp api/copies.cpp api/devices.cpp
   api/entry_points.cpp api/errors.cpp api/graphs.cpp api/kernels.cpp api/streams.cpp
   api/stream_queries.cpp)
-target_sources(simgpu PRIVATE api/green.cpp api/nodes.cpp api/pools.cpp)
-target_link_libraries(simgpu PRIVATE Threads::Threads)
+target_sources(simgpu PRIVATE api/green.cpp api/nodes.cpp api/pools.cpp api/rdma.cpp
+               api/unsupported.cpp api/virtual_memory.cpp virtual.cpp)
+
+# The driver loads its NVML, so a program that finds one by its run path has the other too.
+add_library(simgpu_nvml SHARED nvml.cpp settings.cpp)
+target_include_directories(simgpu_nvml SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_options(simgpu_nvml PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(simgpu_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(simgpu PRIVATE Threads::Threads -Wl,--no-as-needed simgpu_nvml)
 target_compile_options(simgpu PRIVATE -O2)
 foreach(target simgpu simgpu_warps)
   target_include_directories(${target} PUBLIC include)

@@ -3,6 +3,7 @@
 #include "block.h"
 #include "memory.h"
 #include "settings.h"
+#include "virtual.h"
 
 #include <algorithm>
 
@@ -34,13 +35,6 @@ bool is_strong(const Access &a) { return a.instruction.operation->ordering != Or
         snprintf(text + length, sizeof text - length, " (offset %lu of %lu bytes)",
                  offset + lane * a.lane_bytes, allowed.bytes);
     a.warp.fault(a.instruction, Mask{1} << (a.first_lane + lane), text);
-}
-
-bool is_mapped(const Region &region, const Device &device)
-{
-    return region.owner == &device ||
-           (region.kind == Kind::device &&
-            (device.enabled_peers.load(std::memory_order_relaxed) >> region.owner->ordinal & 1));
 }
 
 /* Addresses within one granule that have passed the checks in this turn of a block. */
@@ -76,7 +70,9 @@ Window windows[256];
          settings().strict_ipc && region->kind == Kind::imported && !has_owner(region->backing)};
     if (region->on_device()) {
         const Device &device = *a.warp.block.launch->device;
-        if (!is_mapped(*region, device))
+        if (region->kind == Kind::multicast)
+            refuse(a, stores, "a multicast address, which only multimem instructions take");
+        if (!region->is_mapped_for(device))
             refuse(a, stores, "another device's memory, without peer access", whole);
         char *target = device_bytes(*region, a.at, a.bytes());
         w.memory = region->backing.physical == device.physical ? simgpuOwnMemory : simgpuPeerMemory;
@@ -108,6 +104,8 @@ struct Place {
         count(stores ? peer_bytes_written : peer_bytes_read, a.bytes());
     if (w.memory == simgpuHostMemory)
         tally(simgpuHostAccesses, 1);
+    if (w.memory == simgpuHostMemory && !is_strong(a))
+        tally(simgpuHostBytes, a.bytes());
     if (a.lane_bytes == 16 && a.lanes > 1 && !is_strong(a))
         tally(stores ? simgpuBytesStored : simgpuBytesLoaded, a.bytes());
     return {reinterpret_cast<char *>(a.at + (stores ? w.to_stores : w.to_loads)), w.memory, w.weak};
@@ -185,7 +183,50 @@ template <class Word> void copy_atomically(char *to, const char *from, size_t by
         copy_atomically<uint8_t>(to, from, a.bytes());
 }
 
+/* Where the CPU finds each device's copy of the bytes at a multicast address. */
+const std::vector<char *> &reach_copies(const Access &a, bool stores)
+{
+    static auto &copies = *new std::vector<char *>;
+    const Region *region = find_for_kernel(a.at);
+    if (a.at % a.lane_bytes)
+        refuse(a, stores, "misaligned");
+    if (!region || region->kind != Kind::multicast ||
+        !region->is_mapped_for(*a.warp.block.launch->device))
+        refuse(a, stores, "not a multicast address of this device");
+    if (a.warp.block.has_unfenced_acquire)
+        refuse(a, stores, "a multicast address after an acquire, with no fence.proxy.alias");
+    if (!region->allocation->find_copies(a.at - region->begin, a.bytes(), copies))
+        refuse(a, stores, "a multicast address to which some device has bound no memory");
+    a.warp.touched = std::max(a.warp.touched, simgpuPeerMemory);
+    a.warp.touched_bytes += a.bytes();
+    tally(stores ? simgpuBytesStored : simgpuBytesLoaded, a.bytes());
+    tally(stores ? simgpuMulticastBytesStored : simgpuMulticastBytesLoaded, a.bytes());
+    return copies;
+}
+
 } // namespace
+
+std::vector<const char *> read_all_copies(const Access &a)
+{
+    const std::vector<char *> &found = reach_copies(a, false);
+    std::vector<const char *> copies(found.begin(), found.end());
+    for (size_t i = copies.size(); i > 1; i--)
+        std::swap(copies[i - 1], copies[a.warp.block.random.below(i)]);
+    if (settings().multicast == Multicast::broken)
+        copies.pop_back();
+    return copies;
+}
+
+void write_all_copies(const Access &a, const char *from)
+{
+    for (char *to : reach_copies(a, true)) {
+        if (a.warp.block.weak)
+            a.warp.block.weak->store(to, from, a.bytes(), false, false);
+        else
+            memcpy(to, from, a.bytes());
+    }
+    a.warp.has_stored = a.warp.block.has_unfenced_multicast = true;
+}
 
 void read(const Access &a, char *to)
 {
@@ -230,12 +271,15 @@ void update(const Access &a, const std::function<bool(char *)> &change)
 
 void acquire(Warp &warp, Scope scope)
 {
+    warp.block.has_unfenced_acquire |= scope == Scope::system;
     if (warp.block.weak)
         warp.block.weak->acquire(scope);
 }
 
 void release(Warp &warp, Scope scope)
 {
+    if (warp.block.has_unfenced_multicast && scope == Scope::system)
+        die("%s releases multimem stores with no fence.proxy.alias", warp.block.name().c_str());
     tally(simgpuFences, scope == Scope::system);
     if (warp.block.weak)
         warp.block.weak->release(scope);

@@ -22,6 +22,12 @@ struct Access {
 void read(const Access &access, char *to);
 void write(const Access &access, const char *from);
 
+/* The same for multimem instructions. The first gives the copies in an order of the switch's
+ * choice.
+ */
+std::vector<const char *> read_all_copies(const Access &access);
+void write_all_copies(const Access &access, const char *from);
+
 /* `change` gets the bytes themselves, and says whether it has changed them. */
 void update(const Access &access, const std::function<bool(char *)> &change);
 

@@ -22,6 +22,7 @@ void Block::begin(const Launch &what, unsigned number, WeakMemory *view, Order &
     launch = &what;
     index = number;
     weak = view;
+    has_unfenced_acquire = has_unfenced_multicast = false;
     exit_order = &after;
     const unsigned count = (what.threads() + warp_size - 1) / warp_size;
     live_warps = runnable = ~Warps{0} >> (32 - count);

@@ -55,6 +55,10 @@ public:
     Random &random;
     WeakMemory *weak = nullptr;
 
+    /* A multicast address is an alias, and only fence.proxy.alias orders it with other addresses.
+     */
+    bool has_unfenced_acquire = false, has_unfenced_multicast = false;
+
 private:
     /* A bit for each warp. */
     using Warps = uint32_t;

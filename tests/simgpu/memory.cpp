@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include "settings.h"
+#include "virtual.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -16,11 +17,13 @@ namespace simgpu {
 namespace {
 
 uint64_t span(uint64_t bytes) { return round_up(bytes) + round_up(round_up(bytes) / granule); }
+uint64_t span(const Region &r) { return r.allocation ? r.bytes : span(r.bytes); }
 char *pointer(uint64_t at) { return reinterpret_cast<char *>(at); }
 
 struct AddressSpace {
     std::map<uint64_t, Region> regions;
-    uint64_t last_id = 0;
+    std::map<uint64_t, Reservation> reservations; /* from the top of the window down */
+    std::atomic<uint64_t> last_id{0};
 
     int fd = -1;
     uint64_t inode = 0;
@@ -47,15 +50,20 @@ void *map_nothing(void *at, size_t bytes, int protection, int flags)
 void point_granules(const Region &region, Region *to)
 {
     const uint64_t first = (region.begin - device_base) / granule;
-    for (uint64_t g = 0; g < span(region.bytes) / granule; g++)
+    for (uint64_t g = 0; g < span(region) / granule; g++)
         by_granule[first + g].store(to, std::memory_order_release);
 }
 
-Region *add(Kind kind, Device &owner, uint64_t begin, size_t bytes, const Backing &backing = {})
+Region *add(Kind kind, Device &owner, uint64_t begin, size_t bytes, const Backing &backing = {},
+            const std::shared_ptr<Allocation> &allocation = nullptr)
 {
     const std::lock_guard lock(space->regions_mutex);
     Region &region = space->regions[begin];
-    region = {kind, &owner, begin, bytes, ++space->last_id, backing, 1};
+    region = {kind, &owner, begin, bytes, new_buffer_id(), backing, 1};
+    region.allocation = allocation;
+    region.states = allocation
+                        ? allocation->states()
+                        : reinterpret_cast<uint8_t *>(begin + window_bytes + round_up(bytes));
     if (region.on_device())
         point_granules(region, &region);
     else
@@ -70,27 +78,34 @@ uint64_t find_gap(uint64_t bytes)
     for (auto next = space->regions.lower_bound(at);
          next != space->regions.end() && next->second.on_device() && next->first - at < bytes;
          ++next)
-        at = next->first + span(next->second.bytes);
-    return bytes <= device_base + window_bytes - at ? at : 0;
+        at = next->first + span(next->second);
+    const auto &reserved = space->reservations;
+    return at + bytes <= (reserved.empty() ? device_base + window_bytes : reserved.begin()->first)
+               ? at
+               : 0;
+}
+
+bool map_windows(uint64_t at, uint64_t bytes, int fd, uint64_t offset)
+{
+    const auto map = [&](int window, int flags) {
+        return mmap(pointer(at + window * window_bytes), bytes, PROT_READ | PROT_WRITE,
+                    flags | MAP_FIXED | MAP_NORESERVE, fd, offset) != MAP_FAILED;
+    };
+    return map(1, MAP_SHARED) && (settings().peers != Peers::broken || map(2, MAP_PRIVATE));
+}
+
+bool has_regions(uint64_t at, uint64_t bytes)
+{
+    const auto next = space->regions.lower_bound(at);
+    return find_region(at) || (next != space->regions.end() && next->first - at < bytes);
 }
 
 Region *map_device(Kind kind, Device &owner, const Backing &backing, int fd)
 {
     const uint64_t bytes = span(backing.bytes), at = find_gap(bytes);
-    const auto map = [&](int window, int flags) {
-        return mmap(pointer(at + window * window_bytes), bytes, PROT_READ | PROT_WRITE,
-                    flags | MAP_FIXED | MAP_NORESERVE, fd, backing.offset) != MAP_FAILED;
-    };
-    if (!at || !map(1, MAP_SHARED) || (settings().peers == Peers::broken && !map(2, MAP_PRIVATE)))
-        return nullptr;
-    return add(kind, owner, at, backing.bytes, backing);
-}
-
-uint64_t inode_of(int fd)
-{
-    struct stat status = {};
-    fstat(fd, &status);
-    return status.st_ino;
+    return at && map_windows(at, bytes, fd, backing.offset)
+               ? add(kind, owner, at, backing.bytes, backing)
+               : nullptr;
 }
 
 std::string path_of(const Backing &backing)
@@ -105,28 +120,34 @@ bool leave_fresh(uint8_t *state, GranuleState next)
                                        __ATOMIC_ACQUIRE);
 }
 
-const Region &live_region(uint64_t at, size_t bytes)
+const Region &live_region(uint64_t at)
 {
     const Region *region = find_region(at);
-    if (!region || !region->holds(at, bytes))
+    if (!region || region->kind == Kind::multicast)
         die("a queued copy or memset reaches %#lx, which has been freed", at);
     return *region;
 }
 
 char *host_view(uint64_t at, size_t bytes)
 {
-    return is_device_address(at) ? device_bytes(live_region(at, bytes), at, bytes) : pointer(at);
+    if (!is_device_address(at))
+        return pointer(at);
+    for (uint64_t next = at, end; next < at + bytes; next = end) {
+        const Region &region = live_region(next);
+        end = std::min(at + bytes, region.begin + region.bytes);
+        device_bytes(region, next, end - next);
+    }
+    return pointer(at + window_bytes);
 }
 
 /* Whole granules that were never touched are zero already, and need no pages. */
 void zero_device(uint64_t at, size_t bytes)
 {
-    const Region &region = live_region(at, bytes);
     while (bytes) {
+        const Region &region = live_region(at);
         const size_t part = std::min(bytes, granule - (at - region.begin) % granule);
-        uint8_t *state = granule_states(region) + (at - region.begin) / granule;
-        if (part < granule || !leave_fresh(state, ready))
-            memset(device_bytes(region, at, part), 0, part);
+        if (part < granule || !leave_fresh(region.states + (at - region.begin) / granule, ready))
+            memset(host_view(at, part), 0, part);
         at += part;
         bytes -= part;
     }
@@ -144,6 +165,15 @@ void zero_device(uint64_t at, size_t bytes)
 }
 
 } // namespace
+
+uint64_t new_buffer_id() { return ++space->last_id; }
+
+uint64_t inode_of(int fd)
+{
+    struct stat status = {};
+    fstat(fd, &status);
+    return status.st_ino;
+}
 
 void reserve_address_space()
 {
@@ -179,9 +209,60 @@ bool has_owner(const Backing &backing)
     return stat(path_of(backing).c_str(), &status) == 0 && status.st_ino == backing.inode;
 }
 
+int open_backing(const Backing &backing)
+{
+    return has_owner(backing) ? open(path_of(backing).c_str(), O_RDWR | O_CLOEXEC) : -1;
+}
+
+/* A granule stays free after each, so that an overrun faults. The first few have no bit in their lower
+ * half, which shows an address that has been cut to 32 bits. */
+uint64_t reserve_addresses(uint64_t bytes, uint64_t alignment)
+{
+    if (space->reservations.size() < 4)
+        alignment = std::max(alignment, uint64_t{1} << 32);
+    const auto below = [&](uint64_t end) { return (end - granule - bytes) & -alignment; };
+    if (bytes >= window_bytes)
+        return 0;
+    uint64_t at = below(device_base + window_bytes);
+    for (auto next = space->reservations.rbegin();
+         next != space->reservations.rend() && next->first + next->second.bytes >= at; ++next)
+        at = below(next->first);
+    if (!is_device_address(at) || has_regions(at - granule, granule + bytes))
+        return 0;
+    space->reservations[at] = {at, bytes, new_buffer_id()};
+    return at;
+}
+
+bool free_addresses(uint64_t begin, uint64_t bytes)
+{
+    const Reservation *found = find_reservation(begin);
+    return found && found->bytes == bytes && !has_regions(begin, bytes) &&
+           space->reservations.erase(begin);
+}
+
+const Reservation *find_reservation(uint64_t at)
+{
+    auto after = space->reservations.upper_bound(at);
+    if (after == space->reservations.begin())
+        return nullptr;
+    const Reservation &found = (--after)->second;
+    return at - found.begin < found.bytes ? &found : nullptr;
+}
+
+Region *map_allocation(Device &owner, uint64_t at, const std::shared_ptr<Allocation> &allocation)
+{
+    const Backing backing = allocation->backing();
+    const Reservation *room = find_reservation(at);
+    if (!room || at + backing.bytes > room->begin + room->bytes || has_regions(at, backing.bytes) ||
+        !map_windows(at, backing.bytes, backing.fd, backing.offset))
+        return nullptr;
+    return add(allocation->is_multicast() ? Kind::multicast : Kind::mapped, owner, at,
+               backing.bytes, backing, allocation);
+}
+
 Region *import_device(Device &owner, const Backing &backing)
 {
-    const int fd = has_owner(backing) ? open(path_of(backing).c_str(), O_RDWR | O_CLOEXEC) : -1;
+    const int fd = open_backing(backing);
     if (fd < 0)
         return nullptr;
     Region *region = map_device(Kind::imported, owner, backing, fd);
@@ -200,10 +281,7 @@ Region *allocate_host(Device &owner, Kind kind, size_t bytes)
 
 Region *register_host(Device &owner, uint64_t begin, size_t bytes)
 {
-    const auto next = space->regions.lower_bound(begin);
-    if (find_region(begin) || (next != space->regions.end() && next->first - begin < bytes))
-        return nullptr;
-    return add(Kind::registered, owner, begin, bytes);
+    return has_regions(begin, bytes) ? nullptr : add(Kind::registered, owner, begin, bytes);
 }
 
 void release(Region &region)
@@ -219,7 +297,7 @@ void release(Region &region)
         space->unmappings++;
     }
     for (int window = 1; gone.on_device() && window <= 2; window++)
-        map_nothing(pointer(gone.begin + window * window_bytes), span(gone.bytes), PROT_NONE,
+        map_nothing(pointer(gone.begin + window * window_bytes), span(gone), PROT_NONE,
                     MAP_FIXED);
     if (gone.is_allocated_on_device()) {
         fallocate(space->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, gone.backing.offset,
@@ -248,6 +326,17 @@ std::vector<Region *> regions_of(const Device &owner)
     return found;
 }
 
+bool is_one_run(uint64_t at, size_t bytes)
+{
+    for (const Region *region; (region = find_region(at)) && region->kind != Kind::multicast;) {
+        if (region->holds(at, bytes) || region->kind != Kind::mapped)
+            return region->holds(at, bytes);
+        bytes -= region->begin + region->bytes - at;
+        at = region->begin + region->bytes;
+    }
+    return false;
+}
+
 std::mutex &mapping_mutex() { return space->regions_mutex; }
 uint64_t count_unmappings() { return space->unmappings; }
 
@@ -267,7 +356,7 @@ const Region *find_host_for_kernel(uint64_t at)
 void poison_granule(const Region &region, uint64_t g)
 {
     const Hidden hidden;
-    uint8_t *state = granule_states(region) + g;
+    uint8_t *state = region.states + g;
     if (leave_fresh(state, poisoning)) {
         char *first = pointer(region.begin + window_bytes + g * granule);
         const size_t bytes = std::min(granule, region.bytes - g * granule);

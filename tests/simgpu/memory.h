@@ -14,7 +14,10 @@
 
 namespace simgpu {
 
-enum class Kind { device, imported, managed, pinned, registered, pooled };
+class Allocation;
+
+/* The last two are mappings of an Allocation. */
+enum class Kind { device, imported, managed, pinned, registered, pooled, mapped, multicast };
 
 /* Where device memory's bytes are. This is all that an IPC handle holds. */
 struct Backing {
@@ -33,8 +36,23 @@ struct Region {
     int opens;
     bool only_reserved = false; /* by a graph's allocation node, until the graph is launched */
 
+    uint8_t *states = nullptr; /* of its granules */
+    std::shared_ptr<Allocation> allocation = {};
+    uint64_t accessors = 0; /* of a mapping: a bit for each ordinal that has been given access */
+
     bool is_allocated_on_device() const { return kind == Kind::device || kind == Kind::pooled; }
-    bool on_device() const { return is_allocated_on_device() || kind == Kind::imported; }
+    bool on_device() const
+    {
+        return is_allocated_on_device() || kind == Kind::imported || kind >= Kind::mapped;
+    }
+    bool is_mapped_for(const Device &device) const
+    {
+        if (kind >= Kind::mapped)
+            return __atomic_load_n(&accessors, __ATOMIC_RELAXED) >> device.ordinal & 1;
+        return owner == &device ||
+               (kind == Kind::device &&
+                device.enabled_peers.load(std::memory_order_relaxed) >> owner->ordinal & 1);
+    }
     bool holds(uint64_t at, size_t size) const
     {
         return at - begin < bytes && size <= bytes - (at - begin);
@@ -58,20 +76,35 @@ inline std::atomic<Region *> *by_granule;
 inline bool is_device_address(uint64_t at) { return at - device_base < window_bytes; }
 inline uint64_t round_up(uint64_t bytes) { return (bytes + granule - 1) / granule * granule; }
 
-inline uint8_t *granule_states(const Region &region)
-{
-    return reinterpret_cast<uint8_t *>(region.begin + window_bytes + round_up(region.bytes));
-}
+uint64_t new_buffer_id();
+uint64_t inode_of(int fd);
+
+/* A new descriptor of another process's memfd, or -1. */
+int open_backing(const Backing &backing);
+
+/* Addresses for mappings. The driver gives the whole reservation one buffer ID. */
+struct Reservation {
+    uint64_t begin, bytes, id;
+};
+
+/* The first returns 0 if there is no room, and the second false if something is still mapped. */
+uint64_t reserve_addresses(uint64_t bytes, uint64_t alignment);
+bool free_addresses(uint64_t begin, uint64_t bytes);
+const Reservation *find_reservation(uint64_t at);
 
 /* These return null on failure. */
 Region *allocate_device(Device &owner, size_t bytes);
 Region *import_device(Device &owner, const Backing &backing);
+Region *map_allocation(Device &owner, uint64_t at, const std::shared_ptr<Allocation> &allocation);
 Region *allocate_host(Device &owner, Kind kind, size_t bytes);
 Region *register_host(Device &owner, uint64_t begin, size_t bytes);
 
 void release(Region &region);
 Region *find_region(uint64_t at);
 std::vector<Region *> regions_of(const Device &owner);
+
+/* Whether the bytes lie in one region, or in mappings that follow each other. */
+bool is_one_run(uint64_t at, size_t bytes);
 
 inline uint64_t address(const void *pointer) { return reinterpret_cast<uint64_t>(pointer); }
 
@@ -103,7 +136,7 @@ inline const Region *find_for_kernel(uint64_t at)
 
 inline char *device_bytes(const Region &region, uint64_t at, size_t bytes)
 {
-    const uint8_t *states = granule_states(region);
+    const uint8_t *states = region.states;
     const uint64_t offset = at - region.begin;
     for (uint64_t g = offset / granule; g * granule < offset + bytes; g++)
         if (__atomic_load_n(&states[g], __ATOMIC_ACQUIRE) != ready)

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <cuda.h>
+#include <string>
 
 namespace simgpu {
 namespace {
@@ -31,18 +32,20 @@ bool is_one(const char *name)
     return text && strcmp(text, "1") == 0;
 }
 
-Peers read_peers()
+/* `words` are in the order of the enumeration. */
+template <class Choice>
+Choice choice(const char *name, Choice otherwise, std::initializer_list<std::string> words)
 {
-    const char *text = getenv("SIMGPU_PEER");
-    if (!text || !*text || strcmp(text, "all") == 0)
-        return Peers::all;
-    if (strcmp(text, "none") == 0)
-        return Peers::none;
-    if (strcmp(text, "pairs") == 0)
-        return Peers::pairs;
-    if (strcmp(text, "broken") == 0)
-        return Peers::broken;
-    die("SIMGPU_PEER=%s: expected all, none, pairs or broken", text);
+    const char *text = getenv(name);
+    std::string expected;
+    if (!text || !*text)
+        return otherwise;
+    for (const std::string &word : words) {
+        if (word == text)
+            return static_cast<Choice>(&word - words.begin());
+        expected += (expected.empty() ? "" : &word + 1 == words.end() ? " or " : ", ") + word;
+    }
+    die("%s=%s: expected %s", name, text, expected.c_str());
 }
 
 /* As in the real driver, the list ends at its first entry that names no GPU. */
@@ -66,10 +69,24 @@ std::vector<int> read_visible(int physical)
 Settings read_settings()
 {
     Settings s;
-    s.visible = read_visible(static_cast<int>(number("SIMGPU_DEVICES", 9, 0, max_devices)));
-    s.peers = read_peers();
+    s.physical_count = static_cast<int>(number("SIMGPU_DEVICES", 9, 0, max_devices));
+    s.visible = read_visible(s.physical_count);
+    s.peers = choice("SIMGPU_PEER", Peers::all, {"all", "none", "pairs", "broken"});
+    s.nvlink = choice("SIMGPU_NVLINK",
+                      s.peers == Peers::none    ? Nvlink::none
+                      : s.peers == Peers::pairs ? Nvlink::bridges
+                                                : Nvlink::switched,
+                      {"switch", "bridges", "none", "unknown"});
     s.memory_bytes = number("SIMGPU_MEMORY", 8ULL << 30, 1, 128ULL << 30);
     s.architecture = static_cast<int>(number("SIMGPU_ARCH", 90, 75, 90));
+    s.virtual_memory = number("SIMGPU_VMM", 1, 0, 1);
+    s.mapping_waits = is_one("SIMGPU_MAPPING_WAITS");
+    s.multicast = choice("SIMGPU_MULTICAST",
+                         s.nvlink == Nvlink::switched && s.architecture >= 90 && s.virtual_memory
+                             ? Multicast::works
+                             : Multicast::none,
+                         {"works", "none", "no-daemon", "broken"});
+    s.rdma = choice("SIMGPU_RDMA", Rdma::flushed, {"flushed", "ordered", "none"});
     s.weak_memory = number("SIMGPU_WEAK", 0, 0, 1);
     s.seed = number("SIMGPU_SEED", 1, 0, UINT64_MAX);
     s.watchdog_ns = number("SIMGPU_WATCHDOG_MS", 10'000, 0, UINT32_MAX) * 1'000'000;

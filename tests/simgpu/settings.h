@@ -17,11 +17,22 @@ constexpr size_t max_shared_bytes = 227 << 10;
 /* Fills fresh memory. As a counter it is far ahead, and as any float it is huge. */
 constexpr int poison = 0xfb;
 
+constexpr unsigned first_pci_bus = 0x10;
+
 enum class Peers { all, none, pairs, broken };
+enum class Nvlink { switched, bridges, none, unknown };
+enum class Multicast { works, none, no_daemon, broken };
+enum class Rdma { flushed, ordered, none };
 
 struct Settings {
     std::vector<int> visible; /* the physical GPU behind each ordinal */
+    int physical_count;
     Peers peers;
+    Nvlink nvlink;
+    Multicast multicast;
+    Rdma rdma;
+    bool virtual_memory;
+    bool mapping_waits; /* for the device's kernels */
     size_t memory_bytes;
     int architecture; /* such as 90 for sm_90 */
     bool weak_memory;

@@ -1,5 +1,7 @@
 #include "stream.h"
 
+#include "settings.h"
+
 #include <algorithm>
 
 namespace simgpu {
@@ -165,6 +167,12 @@ Device &stall_device(const char *caller)
     forbid_during_capture();
     wait_for_device(device, caller);
     return device;
+}
+
+void stall_for_mapping(const char *caller)
+{
+    if (settings().mapping_waits && this_thread().depth)
+        wait_for_device(current_device(), caller);
 }
 
 void synchronize_device(Device &device, const char *caller)

@@ -88,6 +88,9 @@ void forbid_during_capture();
 /* For a call that may wait for every kernel of the current device: here it always does. */
 Device &stall_device(const char *caller);
 
+/* For a call that maps or unmaps memory, which waits for them with SIMGPU_MAPPING_WAITS. */
+void stall_for_mapping(const char *caller);
+
 /* Waits for the device's work, and makes its effects visible. */
 void synchronize_device(Device &device, const char *caller);
 

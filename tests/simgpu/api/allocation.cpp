@@ -3,6 +3,7 @@
 #include "pool.h"
 #include "settings.h"
 #include "stream.h"
+#include "virtual.h"
 
 #include <cstring>
 #include <fstream>
@@ -81,8 +82,7 @@ bool is_reachable(const Region &region)
 {
     const ThreadState &thread = this_thread();
     const Device *device = thread.depth ? thread.contexts[thread.depth - 1] : region.owner;
-    return !region.on_device() || region.owner == device ||
-           (region.kind == Kind::device && (device->enabled_peers >> region.owner->ordinal & 1));
+    return !region.on_device() || region.is_mapped_for(*device);
 }
 
 /* With no region, every answer is zero. */
@@ -90,10 +90,11 @@ void answer(void *to, CUpointer_attribute which, const Region *region, uint64_t 
 {
     const Region r = region ? *region : Region{};
     const bool managed = region && r.kind == Kind::managed;
+    const Reservation range = r.allocation ? *find_reservation(at) : Reservation{r.begin, r.bytes, r.id};
     require(to);
     switch (which) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
-        return put(to, address(r.owner));
+        return put(to, r.allocation ? 0 : address(r.owner));
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         if (!region)
             return put(to, 0U);
@@ -108,11 +109,15 @@ void answer(void *to, CUpointer_attribute which, const Region *region, uint64_t 
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
         return put<unsigned>(to, managed);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-        return put(to, r.begin);
+        return put(to, range.begin);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-        return put(to, r.bytes);
+        return put(to, range.bytes);
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
-        return put(to, r.id);
+        return put(to, range.id);
+    case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
+        return put<uint64_t>(to, r.allocation ? r.allocation->id : 0);
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+        return put<uint64_t>(to, r.allocation ? r.allocation->description().handle_types : 0);
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
         return put<unsigned>(to, region && r.kind == Kind::device);
     default:
@@ -250,6 +255,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr dptr)
 CUresult cuIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle handle, unsigned flags)
 {
     return call([&] {
+        stall_for_mapping("cuIpcOpenMemHandle");
         Device &device = device_to_map_for();
         Backing backing;
         memcpy(&backing, &handle, sizeof backing);
@@ -279,6 +285,19 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr dptr)
         if (--region.opens == 0)
             release(region);
     });
+}
+
+unsigned long long simgpuImportedBytes(void)
+{
+    unsigned long long bytes = 0;
+    call([&] {
+        for (const Device &device : state().devices)
+            for (const Region *region : regions_of(device))
+                if (region->kind == Kind::imported ||
+                    (region->allocation && !region->allocation->payer))
+                    bytes += region->bytes;
+    });
+    return bytes;
 }
 
 unsigned long long simgpuPinnedBytes(void)

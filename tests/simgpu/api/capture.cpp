@@ -77,19 +77,25 @@ CUresult cuStreamUpdateCaptureDependencies(CUstream hStream, CUgraphNode *depend
                                            const CUgraphEdgeData *dependencyData,
                                            size_t numDependencies, unsigned flags)
 {
+    return dependencyData
+               ? CUDA_ERROR_NOT_SUPPORTED
+               : update_capture_dependencies(hStream, dependencies, numDependencies, flags);
+}
+#endif
+
+CUresult simgpu::update_capture_dependencies(CUstream handle, CUgraphNode *dependencies,
+                                             size_t count, unsigned flags)
+{
     return call([&] {
-        const auto stream = find_stream(hStream);
+        const auto stream = find_stream(handle);
         const auto capture = stream->captured.capture;
         require(capture != nullptr, CUDA_ERROR_ILLEGAL_STATE);
-        require(!dependencyData, CUDA_ERROR_NOT_SUPPORTED);
-        const CapturePoint point = {capture,
-                                    node_indices(capture->graph, dependencies, numDependencies)};
+        const CapturePoint point = {capture, node_indices(capture->graph, dependencies, count)};
         if (flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES)
             stream->captured.nodes.clear();
         join_capture(stream, point);
     });
 }
-#endif
 
 CUresult cuStreamEndCapture(CUstream hStream, CUgraph *graph)
 {

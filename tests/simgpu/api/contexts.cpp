@@ -12,7 +12,8 @@ void reset(Device &device)
 {
     State &all = state();
     for (Region *region : regions_of(device))
-        release(*region);
+        if (!region->allocation) /* a mapping belongs to no context */
+            release(*region);
     all.streams.remove_if([&](const Stream &stream) { return &stream.device == &device; });
     all.events.remove_if([&](const Event &event) { return &event.device == &device; });
     all.functions.remove_if([&](const Function &each) { return &each.module.device == &device; });
@@ -120,6 +121,17 @@ CUresult cuCtxGetDevice(CUdevice *device)
 {
     return call([&] { output(device) = current_device().ordinal; });
 }
+
+#if CUDA_VERSION >= 12020
+/* UCX sets this flag, which concerns only synchronous copies. */
+CUresult cuCtxSetFlags(unsigned flags)
+{
+    return call([&] {
+        current_device();
+        require(flags == CU_CTX_SYNC_MEMOPS, CUDA_ERROR_NOT_SUPPORTED);
+    });
+}
+#endif
 
 CUresult cuCtxSynchronize(void)
 {

@@ -14,8 +14,7 @@ namespace {
 /* Memory that CUDA knows. */
 uint64_t known(uint64_t at, size_t bytes)
 {
-    const Region *region = find_region(at);
-    require(bytes == 0 || (region && region->holds(at, bytes)));
+    require(bytes == 0 || is_one_run(at, bytes));
     return at;
 }
 

@@ -37,7 +37,20 @@ int attribute(const Device &device, CUdevice_attribute which)
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
         return settings().architecture % 10;
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
-        return 0x10 + device.physical;
+        return static_cast<int>(first_pci_bus) + device.physical;
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+        return settings().virtual_memory;
+    #if CUDA_VERSION >= 12020
+    case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
+        return settings().multicast != Multicast::none;
+#endif
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
+        return settings().rdma != Rdma::none;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS:
+        return settings().rdma == Rdma::flushed ? CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST : 0;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING:
+        return settings().rdma == Rdma::ordered ? CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER : 0;
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS:
         return settings().pageable_access;
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:

@@ -1,5 +1,5 @@
 /* Adding to a graph directly, and asking about its nodes. Only what may go beside a capture is
- * here: event records, edges and conditional nodes. */
+ * here: event records, host functions, edges and conditional nodes. */
 #include "api/versions.h"
 #include "stream.h"
 
@@ -58,6 +58,18 @@ CUresult cuGraphAddEventRecordNode(CUgraphNode *phGraphNode, CUgraph hGraph,
         Node node;
         node.records = state().events[event];
         require(phGraphNode);
+        *phGraphNode = add_node(hGraph, std::move(node), dependencies, numDependencies);
+    });
+}
+
+CUresult cuGraphAddHostNode(CUgraphNode *phGraphNode, CUgraph hGraph,
+                            const CUgraphNode *dependencies, size_t numDependencies,
+                            const CUDA_HOST_NODE_PARAMS *nodeParams)
+{
+    return call([&] {
+        require(phGraphNode && nodeParams && nodeParams->fn);
+        Node node;
+        node.work.host_function = [given = *nodeParams] { given.fn(given.userData); };
         *phGraphNode = add_node(hGraph, std::move(node), dependencies, numDependencies);
     });
 }

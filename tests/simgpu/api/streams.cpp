@@ -122,6 +122,16 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn fn, void *data)
     });
 }
 
+CUresult cuStreamAddCallback(CUstream hStream, CUstreamCallback callback, void *userData,
+                             unsigned flags)
+{
+    return call([&] {
+        require(callback && flags == 0);
+        enqueue(*find_stream(hStream),
+                {nullptr, nullptr, [=] { callback(hStream, CUDA_SUCCESS, userData); }});
+    });
+}
+
 CUresult cuEventCreate(CUevent *event, unsigned flags)
 {
     return call([&] {

@@ -17,6 +17,10 @@ namespace simgpu {
 CUresult add_dependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to,
                           size_t count);
 
+/* The same for cuStreamUpdateCaptureDependencies. */
+CUresult update_capture_dependencies(CUstream handle, CUgraphNode *dependencies, size_t count,
+                                     unsigned flags);
+
 } // namespace simgpu
 
 #endif

@@ -2,6 +2,8 @@
 #ifndef RLX_SIMGPU_H
 #define RLX_SIMGPU_H
 
+#include <stddef.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -21,6 +23,10 @@ typedef enum {
     simgpuHostAccesses, /* by kernels, to pinned memory */
     simgpuDriverCalls,
     simgpuArgumentBytes, /* given to a launch */
+    simgpuHostBytes,     /* that kernels have moved to or from pinned memory by ordinary accesses */
+    simgpuMulticastBytesLoaded, /* of results; they count among simgpuBytesLoaded too */
+    simgpuMulticastBytesStored,
+    simgpuRdmaFlushes,
     simgpuCounters
 } simgpuCounter;
 
@@ -28,6 +34,16 @@ unsigned long long simgpuCount(simgpuCounter counter);
 
 /* Host memory that is pinned now, by all contexts. A file that several have pinned counts once. */
 unsigned long long simgpuPinnedBytes(void);
+
+/* What this process has mapped through a handle, and so keeps from being freed. */
+unsigned long long simgpuImportedBytes(void);
+
+/* A network card's accesses to memory from cuMemAlloc. SIMGPU_RDMA says when a write lands. */
+void simgpuRdmaRead(void *to, const void *from, size_t bytes);
+void simgpuRdmaWrite(void *to, const void *from, size_t bytes);
+
+/* While this is not 0, cuFlushGPUDirectRDMAWrites lands nothing, as if it had been left out. */
+void simgpuIgnoreFlushes(int ignores);
 
 /* Global memory, in rising order of distance. */
 typedef enum { simgpuNoMemory, simgpuOwnMemory, simgpuPeerMemory, simgpuHostMemory } simgpuMemory;

@@ -3,6 +3,8 @@
  * A warp's lanes mostly touch one address or neighbouring ones, so each run of neighbours is
  * checked and copied as one. */
 #include "access.h"
+#include "block.h"
+#include "memory.h"
 #include "ptx/lanewise.h"
 
 #include <algorithm>
@@ -51,10 +53,13 @@ void each_run(Warp &warp, const Instruction &i, Mask lanes, const Addresses &at,
         const unsigned first = first_lane(lanes);
         const uint64_t neighbours =
             is_scattered ? 1 : (at.following(first, bytes) & lanes) >> first;
-        const unsigned count = __builtin_ctzll(~neighbours);
+        unsigned count = __builtin_ctzll(~neighbours);
+        is_scattered = count == 1;
+        /* Another mapping may begin with the next granule. */
+        if (const unsigned room = granule - at.of(first) % granule; count * bytes > room)
+            count = std::max(1U, room / bytes);
         visit(Access{warp, i, first, count, at.of(first), bytes}, data + first * bytes);
         lanes &= ~static_cast<Mask>(((1ULL << count) - 1) << first);
-        is_scattered = count == 1;
     }
 }
 
@@ -97,7 +102,8 @@ template <class T, unsigned count> void load(Warp &warp, const Instruction &i, M
         acquire(warp, i.operation->scope);
 }
 
-template <class T, unsigned count> void store(Warp &warp, const Instruction &i, Mask lanes)
+template <class T, unsigned count, auto *put = write>
+void store(Warp &warp, const Instruction &i, Mask lanes)
 {
     constexpr unsigned n = words<T, count>;
     alignas(64) Word<T> data[warp_size][n];
@@ -110,7 +116,41 @@ template <class T, unsigned count> void store(Warp &warp, const Instruction &i, 
     if (i.operation->ordering == Ordering::release)
         release(warp, i.operation->scope);
     each_run(warp, i, lanes, Addresses(warp, i, i.operands[0]), count * sizeof(T),
-             reinterpret_cast<char *>(data), write);
+             reinterpret_cast<char *>(data), put);
+}
+
+enum MultimemOption { multimem_kind, multimem_bytes, multimem_widens };
+
+/* multimem.ld_reduce of four words of floats. */
+void load_sum(Warp &warp, const Instruction &i, Mask lanes)
+{
+    const auto &options = i.operation->options;
+    const Type type = {Type::Kind(options[multimem_kind]), options[multimem_bytes]};
+    uint32_t data[warp_size][4] = {};
+    const auto add_up = [&](const Access &a, char *to) {
+        const std::vector<const char *> copies = read_all_copies(a);
+        for (size_t at = 0; at < a.bytes(); at += type.bytes) {
+            float sum = -0.0F;
+            for (const char *copy : copies) {
+                uint32_t bits = 0;
+                memcpy(&bits, copy + at, type.bytes);
+                sum += static_cast<float>(decode_float_bits(type, bits));
+                if (!options[multimem_widens])
+                    sum = static_cast<float>(decode_float_bits(type, encode_float_bits(type, sum)));
+            }
+            const uint64_t result = encode_float_bits(type, sum);
+            memcpy(to + at, &result, type.bytes);
+        }
+    };
+    each_run(warp, i, lanes, Addresses(warp, i, i.operands[4]), sizeof *data,
+             reinterpret_cast<char *>(data), add_up);
+    for (unsigned w = 0; w < 4; w++)
+        warp.set(i.operands[w], lanes, [&](unsigned lane) { return data[lane][w]; });
+}
+
+void fence_aliases(Warp &warp, const Instruction &, Mask)
+{
+    warp.block.has_unfenced_acquire = warp.block.has_unfenced_multicast = false;
 }
 
 enum AtomicOption { atomic_function, atomic_kind, atomic_bytes, atomic_paired };
@@ -225,6 +265,18 @@ Handler decode_atomic(Opcode &op)
     return by_size(op.type, [](auto t) -> Handler { return atomic<decltype(t)>; });
 }
 
+Handler decode_multimem(Opcode &op)
+{
+    take_ordering(op, Ordering::relaxed);
+    if (!op.take("v4") || !op.type.is_float() || op.type.bytes << op.type.paired != 4 ||
+        op.operation.ordering > Ordering::relaxed)
+        return nullptr;
+    if (op.take("st"))
+        return store<uint32_t, 4, write_all_copies>;
+    op.operation.options = {op.type.kind, op.type.bytes, op.take("acc::f32") || !op.type.paired};
+    return op.take("ld_reduce") && op.take("add") ? load_sum : nullptr;
+}
+
 } // namespace
 
 Handler decode_memory(Opcode &op)
@@ -234,6 +286,10 @@ Handler decode_memory(Opcode &op)
         return decode_transfer(op);
     if (op.stem == "atom" || op.stem == "red")
         return decode_atomic(op);
+    if (op.stem == "multimem")
+        return decode_multimem(op);
+    if (op.stem == "fence" && op.take("proxy"))
+        return op.take("alias") ? fence_aliases : nullptr;
     if (op.stem != "fence" && op.stem != "membar")
         return nullptr;
     op.take("sc");
