@@ -121,6 +121,19 @@ RLX_API rlxResult_t rlxCommGetKernelName(rlxComm_t comm, rlxCollective_t collect
                                          rlxDataType_t type, rlxRedOp_t op, int symmetric,
                                          const char **name);
 
+/** The GPU path's options, as init has found them. The texts last as long as the communicator. */
+typedef struct {
+    size_t size;
+    /** NULL if RLX_MULTICAST, or RLX_GPUDIRECT, is in use on all ranks. Otherwise why it is not. */
+    const char *withoutMulticast, *withoutGpuDirect;
+    /** The slowest link between a node's GPUs, among neighbours in the ring and among all:
+     * "NVLink", "PCIe", "host memory", or "unknown" if NVML does not tell or there is no such pair.
+     */
+    const char *ringLink, *slowestLink;
+} rlxGpuPaths_t;
+
+RLX_API rlxResult_t rlxCommGetGpuPaths(rlxComm_t comm, rlxGpuPaths_t *paths);
+
 /** What this rank has exchanged with one peer on one kind of memory, since init. */
 typedef struct {
     size_t size;
@@ -130,6 +143,8 @@ typedef struct {
     uint64_t bytesSent, bytesReceived; /**< Of data, whether it went through slots or not. */
     uint64_t slotsSent, slotsReceived; /**< Each holds one slice, or an empty message. */
     double secondsWaited; /**< For this peer, in waits of more than some microseconds. */
+    uint64_t
+        bytesStaged; /**< Of the GPU's data in both directions, what passed through host memory. */
 } rlxTraffic_t;
 
 /** It is local, and takes time in proportion to the ranks. With rlxMemDevice it counts as a stream

@@ -2,7 +2,8 @@
  *
  * A network carries messages, each a fixed header and any number of bytes. It loses and repeats
  * none, but need not keep their order. rlx does its own flow control, and has a place for every
- * message at the moment when it arrives. All memory is host memory.
+ * message at the moment when it arrives. All memory is host memory, unless
+ * the network offers registerMemoryOfKind().
  *
  * rlx opens any number of instances for a rank, at any time in a communicator's life: today one
  * each for host calls, GPU calls and one-sided calls. One thread at a time uses an instance, though
@@ -82,6 +83,9 @@ typedef struct {
 
     /** `nearPort`, and then the other RDMA ports that are as near, with commas between; or NULL. */
     const char *nearPorts;
+
+    /** The furthest kind of memory that the instance will be given: an rlxMemKind_t. */
+    int64_t memoryKind;
 } rlxNetSetup_t;
 
 /** rlx keeps a copy. It ignores what a later release has added, which is therefore all optional. */
@@ -140,6 +144,17 @@ struct rlxNet {
     /** Not 0 if the network obeys the setup's `encrypt`. Otherwise a job that encrypts refuses it.
      */
     int64_t canEncrypt;
+
+    /** As registerMemory(), for memory of any kind, and for send() and receive() alone. With
+     * RLX_GPUDIRECT=1, rlx calls it for rlxMemDevice while the GPU's context is current. It fails
+     * if the network would have to copy such memory through CUDA, since a copy may wait for a
+     * kernel that waits for the network.
+     *
+     * A buffer's `region` then tells its kind. Only a message from device memory may be received in
+     * device memory, and it may be received in host memory too. The network need not make its
+     * writes visible to running kernels: rlx flushes them after done(). */
+    rlxResult_t (*registerMemoryOfKind)(void *net, rlxMemKind_t kind, void *data, size_t bytes,
+                                        void **region);
 };
 
 #ifdef __cplusplus

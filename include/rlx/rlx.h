@@ -429,12 +429,16 @@ RLX_API rlxResult_t rlxSymRetain(void **handle, const void *ptr, rlxComm_t comm)
 RLX_API rlxResult_t rlxSymRelease(void *handle);
 
 /** Allocate memory that suits rlxCommRegister(): on this thread's current CUDA device, or in host
- * memory if there is no GPU or RLX_DEVICE is `none`. */
+ * memory if there is no GPU or RLX_DEVICE is `none`. On a GPU it is virtual memory where the driver
+ * has that, and so takes whole pages of 2 MiB. Freeing it waits for the GPU, as cudaFree does. */
 RLX_API rlxResult_t rlxMemAlloc(void **ptr, size_t bytes);
 RLX_API rlxResult_t rlxMemFree(void *ptr);
 
-/** Promise that a buffer stays allocated until it is deregistered. Ranks in this process on other
- * GPUs then read it in place, where they can; otherwise this is a hint. It is a local call. */
+/** Promise that a buffer stays allocated until it is deregistered. The node's other GPUs then use
+ * it in place, where they can; otherwise this is a hint.
+ *
+ * These are local calls. Threads of rlx's in the other ranks' processes map and unmap the buffer,
+ * and the calls wait a few seconds at most for them. */
 RLX_API rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **handle);
 RLX_API rlxResult_t rlxCommDeregister(rlxComm_t comm, void *handle);
 

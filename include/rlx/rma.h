@@ -76,8 +76,8 @@ RLX_API rlxResult_t rlxLocalFree(void *ptr, rlxComm_t comm);
 RLX_API rlxResult_t rlxCommGetRmaBytes(rlxComm_t comm, uint64_t *put, uint64_t *got);
 
 /* Windows, on CUDA streams: puts into memory that the program has allocated itself, and signals
- * that count. They are NCCL's model, and can be captured in a graph. A put into a window passes
- * through host memory, so one into symmetric memory is faster. */
+ * that count. They are NCCL's model, and can be captured in a graph. A put goes straight to a GPU
+ * that can map the window, and otherwise through host memory. */
 
 typedef struct rlxWindow *rlxWindow_t;
 

@@ -37,17 +37,46 @@ RLX_INLINE bool rlx_gpu_clears_flags(uint64_t number, unsigned buffers)
 }
 
 /* In a clique, each channel has an inbox for each rank, its own too. That has two headers, a line
- * with the count of the pipeline's signals, and two buffers of packets. */
-enum { RLX_INBOX_HEADER_BYTES = 64, RLX_INBOX_SIGNAL = RLX_LINE, RLX_INBOX_PACKETS = 2 * RLX_LINE };
+ * with the count of the pipeline's signals, and two buffers of packets. With multicast, each header
+ * goes on for half its size at RLX_INBOX_PLACES. */
+enum {
+    RLX_INBOX_HEADER_BYTES = 64,
+    RLX_INBOX_SIGNAL = RLX_LINE,
+    RLX_INBOX_PLACES = RLX_LINE + 64,
+    RLX_INBOX_PACKETS = 2 * RLX_LINE
+};
+
+/* A row of a rank's table of exports, in pinned memory, says how the clique reaches some of that
+ * rank's memory. Each word is 0, or rlx_distance() from the rank's own address. The host may change
+ * a word from 0 or to 0 at any moment, so each block decides for itself. Row 0 is all zeros. */
+typedef struct {
+    uint64_t to_peers[RLX_MAX_CLIQUE]; /* by rank */
+    uint64_t to_multicast;
+    uint64_t to_place; /* rlx_multicast_place(), which all ranks compare */
+} rlx_export_row;
+
+RLX_INLINE uint64_t rlx_distance(uint64_t from, uint64_t to) { return (to - from) | 1; }
+RLX_INLINE uint64_t rlx_follow(uint64_t from, uint64_t distance)
+{
+    return distance ? from + distance - 1 : 0;
+}
+
+/* The start of a multicast object. Its number is not 0, and is the same on all ranks. */
+RLX_INLINE uint64_t rlx_multicast_place(uint64_t number) { return number << 40; }
+
+/* The switch is as fast with this many blocks as with more. */
+#define RLX_MULTICAST_CHANNELS 8
 
 /* Where a rank finds the memory of the dedicated kernels. Addresses are channel 0's. */
 typedef struct {
     uint64_t inboxes;
     uint64_t outboxes[RLX_MAX_CLIQUE];     /* its own inbox at each rank, from the next one on */
     uint64_t staging[RLX_MAX_CLIQUE];      /* by rank: what that has for its first peer */
+    uint64_t exports;                      /* the table of rlx_export_row */
     uint32_t inbox_stride, inboxes_stride; /* from rank to rank, and from channel to channel */
     uint32_t inbox_bytes;
     uint32_t peer_stride, channel_stride, stage_bytes; /* of the staging memory */
+    uint32_t has_multicast;
 } rlx_clique;
 
 /* A link with another node has no slots, only a cell: one line of pinned memory. It starts with the
@@ -59,6 +88,9 @@ enum { RLX_CELL_RETURNED = 64, RLX_CELL_WANTED = 72, RLX_CELL_FINISHED = 80 };
  * header, whose `ref` has the slice's bytes in its low half and a count of links in its high half.
  * From this offset on, a word names each link. */
 #define RLX_OUTBOX_LINKS 64
+
+/* With GPUDirect, a larger slice than this lies in device memory: in the outbox's bulk. */
+#define RLX_MOST_PINNED_SLICE 4096
 
 /* After the outbox's credit come the number of the first slot whose slices might be lost if the
  * process ended now, and the rlx_wait_word() for one of those slices. */

@@ -14,6 +14,18 @@ typedef struct {
     double closing; /* from the last node to the first; at most `line` */
 } rlx_wiring;
 
+typedef enum { RLX_WIRE_UNKNOWN, RLX_WIRE_NVLINK, RLX_WIRE_PCIE, RLX_WIRE_HOST } rlx_gpu_wire;
+
+typedef struct {
+    rlx_gpu_wire kind;
+    double rate; /* GB/s for each direction, of NVLink or PCIe */
+} rlx_gpu_wire_rate;
+
+/* The slowest links between a node's GPUs: of the neighbours in a ring, and of any two. */
+typedef struct {
+    rlx_gpu_wire_rate ring, any;
+} rlx_gpu_wiring;
+
 /* Nodes are numbered in the order of their lowest ranks, unless they were renumbered. */
 typedef struct {
     int nranks, nodes;
@@ -24,6 +36,7 @@ typedef struct {
     int *position;    /* by rank: its index in `order` */
     int *first;       /* by node: where it starts in `order`; one more entry ends the last */
     rlx_wiring wiring;
+    rlx_gpu_wiring gpus;
 } rlx_layout;
 
 /* Ranks with equal `keys` share a node. A layout of all zeros may be freed. */

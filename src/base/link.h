@@ -34,6 +34,7 @@ typedef struct {
     /* For the dedicated kernels, from each peer on each channel: the data in a buffer of packets,
      * and in a stage of the pipeline. They are 0 unless the GPUs are a clique. */
     uint32_t inbox_bytes, stage_bytes;
+    bool has_multicast; /* the clique reduces in its switch */
 } rlx_geometry;
 
 /* The slices that a step moves before the next step. More than half the depth could deadlock a
@@ -64,8 +65,9 @@ enum {
     RLX_REGION_NONE,
     RLX_REGION_PRIVATE,    /* any memory, to a rank in this process and on this GPU */
     RLX_REGION_REGISTERED, /* plain device memory, to a rank in this process on a peer GPU */
+    RLX_REGION_EXPORTED,   /* the program's memory, as the receiver's own address for it */
     RLX_REGION_HEAP,       /* and up: the symmetric heap's segments */
-    RLX_REGIONS = 48
+    RLX_REGIONS = RLX_REGION_HEAP + 45
 };
 
 RLX_INLINE uint64_t rlx_ref(unsigned region, uint64_t address)

@@ -70,9 +70,17 @@ static const setting table[] = {
      .help = "Send this rank's GPU data through pinned host memory, not straight to other GPUs."},
     {"RLX_ZERO_COPY", "1", AT(zero_copy), FIELD(zeroCopy), .kind = FLAG, .max = 1,
      .help = "Let peers read this rank's buffers in place where they have them mapped."},
+    {"RLX_MULTICAST", "0", AT(multicast), .kind = FLAG, .shared = true, .max = 1,
+     .help =
+         "Reduce and gather symmetric and registered buffers in the NVLink switch, with up to 8 "
+         "blocks for any large call. It has not run on such hardware yet."},
+    {"RLX_GPUDIRECT", "0", AT(gpudirect), .kind = FLAG, .shared = true, .max = 1,
+     .help = "Let the network read and write GPU memory itself, by RDMA. It has not run on such "
+             "hardware yet."},
     {"RLX_GRAPH_MIXING", "1", AT(graph_mixing), .kind = FLAG, .max = 1,
      .help = "Order a graph's replays among the rank's other calls, with two event nodes. With 0 "
-             "the program orders them, and calls can be captured in a conditional node's body."},
+             "the program orders them, calls can be captured in a conditional node's body, and a "
+             "capture shares only registered buffers with other processes."},
     {"RLX_HOST_BUFFSIZE", "16M", AT(host_bytes), FIELD(hostBuffBytes), .kind = SIZE, .shared = true,
      .min = 1, .max = 1024 * MIB,
      .help = "The most shared memory for a rank's host links. Slots are 1 to 32 KiB, or to 256 KiB "

@@ -20,6 +20,7 @@ typedef struct {
     int p2p_disable;
     int zero_copy;
     int graph_mixing;
+    int multicast, gpudirect;
     int encrypt;
     int replace_gloo; /* only the Python package acts on it */
     int64_t host_bytes, device_bytes, work_bytes, net_bytes, heap_bytes;
@@ -50,7 +51,7 @@ rlxResult_t rlx_settings_configure(rlx_settings *settings, const rlxConfig_t *co
 
 /* The settings that shape schedules and links, which all ranks must share. */
 typedef struct {
-    char values[12][24];
+    char values[16][24];
 } rlx_shared_settings;
 
 void rlx_settings_share(const rlx_settings *settings, rlx_shared_settings *shared);

@@ -18,9 +18,10 @@
 /* Each struct's sizeof in the release that brought it. These never change. */
 #define RLX_FIRST_SIZE(pointer)                                                                    \
     _Generic(*(pointer), rlxChoice_t : 32, rlxConfig_t : 128, rlxDeviceInfo_t : 176,               \
-             rlxErrorDetails_t : 32, rlxJob_t : 32, rlxMessageInfo_t : 24, rlxNet_t : 112,         \
-             rlxPath_t : 128, rlxPlacement_t : 168, rlxPlan_t : 160, rlxRates_t : 72,              \
-             rlxSettingInfo_t : 176, rlxSimInfo_t : 16, rlxTraffic_t : 56, rlxTuning_t : 32)
+             rlxGpuPaths_t : 40, rlxErrorDetails_t : 32, rlxJob_t : 32, rlxMessageInfo_t : 24,     \
+             rlxNet_t : 112, rlxPath_t : 128, rlxPlacement_t : 168, rlxPlan_t : 160,               \
+             rlxRates_t : 72, rlxSettingInfo_t : 176, rlxSimInfo_t : 16, rlxTraffic_t : 56,        \
+             rlxTuning_t : 32)
 
 /* Refuses NULL, and a size that no release has. */
 #define RLX_SIZED_CHECK(function, theirs)                                                          \

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/numa.h"
+#include "device/virtual.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -12,6 +13,11 @@ static void free_device(rlx_resource *memory, bool alive)
 {
     if (alive)
         rlx_cu.MemFree(memory->device);
+}
+
+static void free_virtual(rlx_resource *memory, bool alive)
+{
+    rlx_virtual_free(memory->device, memory->bytes, alive);
 }
 
 static void unpin_mapping(rlx_resource *memory, bool alive)
@@ -35,30 +41,36 @@ static rlxResult_t keep(rlx_resource *made, rlx_resource **memory)
     return rlxSuccess;
 }
 
-rlxResult_t rlx_allocation_describe(size_t bytes, rlx_resource *wanted)
+rlxResult_t rlx_allocation_describe(size_t bytes, bool is_virtual, rlx_resource *wanted)
 {
-    *wanted = (rlx_resource){.release = free_device, .bytes = bytes};
+    *wanted = (rlx_resource){.release = is_virtual ? free_virtual : free_device, .bytes = bytes};
     return rlx_context_get_current(&wanted->context);
 }
 
-rlxResult_t rlx_allocate_device(size_t bytes, int rank, rlx_resource **memory)
+static CUresult try_allocate(rlx_resource *wanted)
+{
+    return wanted->release == free_virtual ? rlx_virtual_allocate(&wanted->bytes, &wanted->device)
+                                           : rlx_cu.MemAlloc(&wanted->device, wanted->bytes);
+}
+
+rlxResult_t rlx_allocate_device(size_t bytes, bool is_virtual, int rank, rlx_resource **memory)
 {
     rlx_resource wanted;
     *memory = NULL;
-    RLX_TRY(rlx_allocation_describe(bytes, &wanted));
+    RLX_TRY(rlx_allocation_describe(bytes, is_virtual, &wanted));
     *memory = rlx_resource_reuse(&wanted, NULL);
     if (*memory)
         return rlxSuccess;
 
-    CUresult result = rlx_cu.MemAlloc(&wanted.device, bytes);
+    CUresult result = try_allocate(&wanted);
     if (result == CUDA_ERROR_OUT_OF_MEMORY) {
         rlx_resources_sweep(true);
-        result = rlx_cu.MemAlloc(&wanted.device, bytes);
+        result = try_allocate(&wanted);
     }
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
         return RLX_FAIL(rlxUnhandledCudaError,
                         "rank %d is out of GPU memory: it needs %zu bytes more", rank, bytes);
-    RLX_TRY(rlx_driver_check(result, "cuMemAlloc"));
+    RLX_TRY(rlx_driver_check(result, is_virtual ? "cuMemCreate" : "cuMemAlloc"));
     return keep(&wanted, memory);
 }
 

@@ -1,13 +1,16 @@
 #include "device/driver.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/settings.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 rlx_driver rlx_cu;
 
@@ -141,6 +144,20 @@ rlxResult_t rlx_driver_check(CUresult result, const char *function)
                             (int)result, "%s failed with %s", function, error_name(result));
 }
 
+CUdevice rlx_driver_device(void)
+{
+    CUdevice device = -1;
+    rlx_cu.CtxGetDevice(&device);
+    return device;
+}
+
+int rlx_driver_attribute(CUdevice_attribute which)
+{
+    int value = 0;
+    rlx_cu.DeviceGetAttribute(&value, which, rlx_driver_device());
+    return value;
+}
+
 rlxResult_t rlx_driver_count_processors(CUcontext context, CUdevice device, int *count)
 {
 #if CUDA_VERSION >= 12040
@@ -197,17 +214,58 @@ rlxResult_t rlx_driver_leave(rlxResult_t result)
 }
 
 static RLX_THREAD_LOCAL CUstreamCaptureMode mode_before_setup;
+static RLX_THREAD_LOCAL unsigned setups;
 
 rlxResult_t rlx_driver_begin_setup(CUcontext context)
 {
     RLX_TRY(rlx_driver_enter(context));
-    mode_before_setup = CU_STREAM_CAPTURE_MODE_RELAXED;
-    rlx_cu.ThreadExchangeStreamCaptureMode(&mode_before_setup);
+    if (setups++ == 0) {
+        mode_before_setup = CU_STREAM_CAPTURE_MODE_RELAXED;
+        rlx_cu.ThreadExchangeStreamCaptureMode(&mode_before_setup);
+    }
     return rlxSuccess;
 }
 
 rlxResult_t rlx_driver_end_setup(rlxResult_t result)
 {
-    rlx_cu.ThreadExchangeStreamCaptureMode(&mode_before_setup);
+    if (--setups == 0)
+        rlx_cu.ThreadExchangeStreamCaptureMode(&mode_before_setup);
     return rlx_driver_leave(result);
 }
+
+static atomic_int in_background;
+static atomic_bool is_exiting;
+static pid_t background_process;
+
+/* The driver must not be called once it has begun to shut down. A thread may be waiting for one of
+ * the program's kernels, so this does not wait long for it. A forked child has no such threads. */
+static void stop_background(void)
+{
+    is_exiting = true;
+    for (const double began = rlx_now();
+         in_background && getpid() == background_process && rlx_now() < began + 1;)
+        rlx_sleep(1e-3);
+}
+
+static void stop_background_at_exit(void)
+{
+    background_process = getpid();
+    atexit(stop_background);
+}
+
+bool rlx_driver_begin_background(CUcontext context)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    CUstreamCaptureMode relaxed = CU_STREAM_CAPTURE_MODE_RELAXED;
+    pthread_once(&once, stop_background_at_exit);
+    in_background++; /* before it reads the flag that stop_background() sets first */
+    if (is_exiting) {
+        in_background--;
+        return false;
+    }
+    rlx_cu.ThreadExchangeStreamCaptureMode(&relaxed);
+    rlx_cu.CtxSetCurrent(context);
+    return true;
+}
+
+void rlx_driver_end_background(void) { in_background--; }

@@ -21,6 +21,7 @@
     X(DeviceCanAccessPeer, 4000)                                                                   \
     X(DevicePrimaryCtxRetain, 7000)                                                                \
     X(CtxGetCurrent, 4000)                                                                         \
+    X(CtxSetCurrent, 4000)                                                                         \
     X(CtxGetDevice, 2000)                                                                          \
     X(CtxGetId, 12000)                                                                             \
     X(CtxSynchronize, 2000)                                                                        \
@@ -48,6 +49,20 @@
     X(IpcGetMemHandle, 4010)                                                                       \
     X(IpcOpenMemHandle, 11000)                                                                     \
     X(IpcCloseMemHandle, 4010)                                                                     \
+    X(MemGetAddressRange, 3020)                                                                    \
+    X(MemGetAllocationGranularity, 10020)                                                          \
+    X(MemGetAllocationPropertiesFromHandle, 10020)                                                 \
+    X(MemCreate, 10020)                                                                            \
+    X(MemRelease, 10020)                                                                           \
+    X(MemAddressReserve, 10020)                                                                    \
+    X(MemAddressFree, 10020)                                                                       \
+    X(MemMap, 10020)                                                                               \
+    X(MemUnmap, 10020)                                                                             \
+    X(MemSetAccess, 10020)                                                                         \
+    X(MemExportToShareableHandle, 10020)                                                           \
+    X(MemImportFromShareableHandle, 10020)                                                         \
+    X(MemRetainAllocationHandle, 11000)                                                            \
+    X(FlushGPUDirectRDMAWrites, 11030)                                                             \
     X(StreamCreate, 2000)                                                                          \
     X(StreamDestroy, 4000)                                                                         \
     X(StreamSynchronize, 2000)                                                                     \
@@ -55,6 +70,7 @@
     X(StreamGetId, 12000)                                                                          \
     X(StreamWaitEvent, 3020)                                                                       \
     X(StreamGetCaptureInfo, 11030)                                                                 \
+    X(StreamUpdateCaptureDependencies, 11030)                                                      \
     X(ThreadExchangeStreamCaptureMode, 10010)                                                      \
     X(EventCreate, 2000)                                                                           \
     X(EventDestroy, 4000)                                                                          \
@@ -64,15 +80,27 @@
     X(UserObjectCreate, 11030)                                                                     \
     X(UserObjectRelease, 11030)                                                                    \
     X(GraphAddEventRecordNode, 11010)                                                              \
+    X(GraphAddHostNode, 10000)                                                                     \
     X(GraphAddDependencies, 10000)                                                                 \
     X(GraphRetainUserObject, 11030)
 
-/* These stay NULL where the driver has no green contexts. */
+/* These stay NULL where the driver has no green contexts, or no multicast objects. */
 #if CUDA_VERSION >= 12040
-#define RLX_OPTIONAL_DRIVER_FUNCTIONS(X) X(StreamGetGreenCtx, 12040) X(CtxGetDevResource, 12040)
+#define RLX_GREEN_FUNCTIONS(X) X(StreamGetGreenCtx, 12040) X(CtxGetDevResource, 12040)
 #else
-#define RLX_OPTIONAL_DRIVER_FUNCTIONS(X)
+#define RLX_GREEN_FUNCTIONS(X)
 #endif
+#if CUDA_VERSION >= 12020
+#define RLX_MULTICAST_FUNCTIONS(X)                                                                 \
+    X(MulticastGetGranularity, 12010)                                                              \
+    X(MulticastCreate, 12010)                                                                      \
+    X(MulticastAddDevice, 12010)                                                                   \
+    X(MulticastBindAddr, 12010)                                                                    \
+    X(MulticastUnbind, 12010)
+#else
+#define RLX_MULTICAST_FUNCTIONS(X)
+#endif
+#define RLX_OPTIONAL_DRIVER_FUNCTIONS(X) RLX_GREEN_FUNCTIONS(X) RLX_MULTICAST_FUNCTIONS(X)
 
 typedef struct {
 #define X(name, version) PFN_cu##name##_v##version name;
@@ -91,6 +119,11 @@ int rlx_driver_devices(const char **why);
 rlxResult_t rlx_driver_check(CUresult result, const char *function);
 #define RLX_CU(name, ...) rlx_driver_check(rlx_cu.name(__VA_ARGS__), "cu" #name)
 
+/* The current context's GPU, and one of its attributes. That is 0 if the driver does not know it.
+ */
+CUdevice rlx_driver_device(void);
+int rlx_driver_attribute(CUdevice_attribute which);
+
 /* Counts the multiprocessors that a context may use. A green context has only some of them. */
 rlxResult_t rlx_driver_count_processors(CUcontext context, CUdevice device, int *count);
 bool rlx_driver_is_green(CUstream stream);
@@ -108,6 +141,13 @@ bool rlx_driver_was_current(void);
 rlxResult_t rlx_driver_leave(rlxResult_t result);
 
 /* The same pair, for allocating and waiting. Another thread's capture in global mode would forbid
- * those, and be spoilt by them, although they touch no captured stream. It does not nest. */
+ * those, and be spoilt by them, although they touch no captured stream. */
 rlxResult_t rlx_driver_begin_setup(CUcontext context);
 rlxResult_t rlx_driver_end_setup(rlxResult_t result);
+
+/* The same for a thread of rlx's own, which calls the driver at moments that the program does not
+ * choose. The first returns false once the process has begun to exit, and takes NULL for no
+ * context.
+ */
+bool rlx_driver_begin_background(CUcontext context);
+void rlx_driver_end_background(void);

@@ -31,6 +31,8 @@ typedef struct {
     uint64_t has_staged; /* peers may not have sent the last of theirs */
     uint64_t reached;    /* the last grid sync that this channel's block came to */
 
+    uint64_t multicast_send, multicast_recv; /* addresses for the call that it has announced */
+
     /* The rest is channel 0's too. */
     uint64_t synced_calls; /* collectives in the programs that had a grid sync */
     uint64_t begun_by_all;

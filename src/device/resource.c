@@ -79,16 +79,29 @@ rlx_resource *rlx_resource_reuse(const rlx_resource *wanted,
     return found;
 }
 
+bool rlx_launches_have_ended(const rlx_launches *launches)
+{
+    return !is_alive(launches->context) ||
+           (!atomic_load(&launches->in_progress) &&
+            rlx_cu.EventQuery(launches->last) != CUDA_ERROR_NOT_READY);
+}
+
 /* The caller holds the lock. */
-static bool may_have_kernels(void)
+static bool may_have_kernels(bool counts_graphs)
 {
     for (const rlx_launches *each = registered; each; each = each->next)
-        if (is_alive(each->context) &&
-            (atomic_load(&each->in_progress) ||
-             (atomic_load(each->graph_holders) > 1 && deferred_bytes <= MOST_DEFERRED_FOR_GRAPHS) ||
-             rlx_cu.EventQuery(each->last) == CUDA_ERROR_NOT_READY))
+        if ((counts_graphs && atomic_load(each->graph_holders) > 1 && is_alive(each->context)) ||
+            !rlx_launches_have_ended(each))
             return true;
     return false;
+}
+
+bool rlx_launches_have_all_ended(void)
+{
+    pthread_mutex_lock(&lock);
+    const bool have_ended = !may_have_kernels(false);
+    pthread_mutex_unlock(&lock);
+    return have_ended;
 }
 
 /* It stores `releasing_in` and then loads `in_progress`, and rlx_launches_begin() does the reverse,
@@ -97,7 +110,9 @@ static rlx_resource *take_if_idle(void)
 {
     pthread_mutex_lock(&lock);
     atomic_store(&releasing_in, deferred ? deferred->context.handle : NULL);
-    rlx_resource *taken = deferred && !may_have_kernels() ? take(&deferred) : NULL;
+    rlx_resource *taken = deferred && !may_have_kernels(deferred_bytes <= MOST_DEFERRED_FOR_GRAPHS)
+                              ? take(&deferred)
+                              : NULL;
     if (!taken)
         atomic_store(&releasing_in, NULL);
     pthread_mutex_unlock(&lock);

@@ -80,6 +80,11 @@ void rlx_launches_register(rlx_launches *launches);
 /* Accepts one that is not registered. */
 void rlx_launches_unregister(rlx_launches *launches);
 
+/* These see a graph's replays only with graph mixing. The second is for all ranks in the process.
+ */
+bool rlx_launches_have_ended(const rlx_launches *launches);
+bool rlx_launches_have_all_ended(void);
+
 /* These bracket a launch and the record of `last`. The first waits while another thread's
  * rlx_resources_sweep() releases in the same context, as that would wait for the new kernel. */
 void rlx_launches_begin(rlx_launches *launches);

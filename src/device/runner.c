@@ -50,7 +50,8 @@ rlxResult_t rlx_runner_prepare(rlx_runner *runner, const rlx_gpu_rank *me,
     const size_t distances = RLX_REGIONS * sizeof(uint64_t) * r->nranks;
     const size_t cleared = rlx_round_up(channels + distances + sizeof(rlx_clique), RLX_LINE);
     const size_t scratches = r->nranks > RLX_MAX_ENDS ? geometry->channels : 1;
-    RLX_TRY(rlx_allocate_device(cleared + scratches * r->scratch_stride, r->rank, &runner->memory));
+    RLX_TRY(rlx_allocate_device(cleared + scratches * r->scratch_stride, false, r->rank,
+                                &runner->memory));
     r->channels = runner->memory->device;
     r->distances = r->channels + channels;
     r->clique = r->distances + distances;

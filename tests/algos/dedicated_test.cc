@@ -19,7 +19,7 @@ std::string check_series(int n, uint64_t seed, rlx_flaw flaw)
     constexpr uint64_t cell = RLX_CHECKED_CELL;
     std::mt19937_64 random(seed);
     const rlx_geometry geometry = {
-        {1024, 1024, 1024}, 0, 2, static_cast<uint32_t>(1 + seed % 3), 1024, 1024, 1536};
+        {1024, 1024, 1024}, 0, 2, static_cast<uint32_t>(1 + seed % 3), 1024, 1024, 1536, false};
     std::vector<rlx_checked_call> calls;
     while (calls.size() < 40) {
         const rlx_call_kind kinds[] = {RLX_ALLREDUCE, RLX_ALLREDUCE, RLX_REDUCESCATTER,

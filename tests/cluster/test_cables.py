@@ -58,10 +58,15 @@ class CablesTest(ProgramTest):
         self.assertEqual(sorted(name for name, _ in found), 6 * ["eth0"] + cables, result.out)
 
     def test_a_slow_network_is_noticed(self):
-        result = launch((1, 1, 1), (), [BUILD / "tests" / "cluster" / "cluster_probe"])
-        self.assertEqual(result.out, 3 * "right\n", result.err)
-        self.assertIn("the network between the nodes is slow", result.err)
-        self.assertNotIn("cables of", result.err)
+        """Init discards a measurement in which it was kept off its core, as other tests may do."""
+        noticed = "the network between the nodes is slow"
+        for _ in range(10):
+            result = launch((1, 1, 1), (), [BUILD / "tests" / "cluster" / "cluster_probe"])
+            self.assertEqual(result.out, 3 * "right\n", result.err)
+            self.assertNotIn("cables of", result.err)
+            if noticed in result.err:
+                break
+        self.assertIn(noticed, result.err)
 
 
 if __name__ == "__main__":

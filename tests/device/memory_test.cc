@@ -63,6 +63,41 @@ TEST(Pointers, PageablePinnedAndManagedMemoryDiffer)
     EXPECT_FALSE(attributes_of(managed).ipc_capable);
 }
 
+/* A graph's replay relies on this to notice that PyTorch has mapped other memory at an address. */
+TEST(Pointers, VirtualMemoryHasAnIdAndARangeForEachMapping)
+{
+    const Gpu gpu;
+    CUmemAllocationProp properties = {};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu.device};
+    CUdeviceptr base, begin;
+    size_t bytes;
+    ASSERT_OK(cuMemAddressReserve(&base, 4 * arena_bytes, 0, 0, 0));
+    const auto map = [&](CUdeviceptr at) {
+        CUmemGenericAllocationHandle handle;
+        unsigned long long block = 0;
+        const CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        ASSERT_OK(cuMemCreate(&handle, arena_bytes, &properties, 0));
+        ASSERT_OK(cuMemMap(at, arena_bytes, 0, handle, 0));
+        ASSERT_OK(cuMemSetAccess(at, arena_bytes, &access, 1));
+        ASSERT_OK(cuMemRelease(handle));
+        ASSERT_OK(cuPointerGetAttribute(&block, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, at));
+        return std::pair(attributes_of(at).id, block);
+    };
+    const auto first = map(base);
+    map(base + arena_bytes);
+    ASSERT_OK(cuMemGetAddressRange(&begin, &bytes, base + arena_bytes + 1000));
+    EXPECT_EQ(std::pair(begin, bytes), std::pair(base + arena_bytes, arena_bytes));
+    EXPECT_FALSE(attributes_of(base).ipc_capable);
+    gpu.run(CopyArgs{base + arena_bytes - 32, gpu.zeroed_words(8), 4});
+
+    ASSERT_OK(cuMemUnmap(base, arena_bytes));
+    EXPECT_NE(map(base), first);
+    for (const CUdeviceptr at : {base, base + arena_bytes})
+        ASSERT_OK(cuMemUnmap(at, arena_bytes));
+    ASSERT_OK(cuMemAddressFree(base, 4 * arena_bytes));
+}
+
 TEST(Copies, MemsetsAndCopiesMoveTheRightBytes)
 {
     const Gpu gpu;

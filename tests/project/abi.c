@@ -220,6 +220,13 @@ FIELD(rlxTraffic_t, bytesReceived, 24, 8);
 FIELD(rlxTraffic_t, slotsSent, 32, 8);
 FIELD(rlxTraffic_t, slotsReceived, 40, 8);
 FIELD(rlxTraffic_t, secondsWaited, 48, 8);
+FIELD(rlxTraffic_t, bytesStaged, 56, 8);
+
+GROWS(rlxGpuPaths_t, 40);
+FIELD(rlxGpuPaths_t, withoutMulticast, 8, 8);
+FIELD(rlxGpuPaths_t, withoutGpuDirect, 16, 8);
+FIELD(rlxGpuPaths_t, ringLink, 24, 8);
+FIELD(rlxGpuPaths_t, slowestLink, 32, 8);
 
 FIXED(rlxLinkRates_t, 24);
 FIELD(rlxLinkRates_t, latency, 0, 8);
@@ -282,6 +289,7 @@ FIELD(rlxNetSetup_t, outageSeconds, 96, 8);
 FIELD(rlxNetSetup_t, hasLeft, 104, 8);
 FIELD(rlxNetSetup_t, encrypt, 112, 8);
 FIELD(rlxNetSetup_t, nearPorts, 120, 8);
+FIELD(rlxNetSetup_t, memoryKind, 128, 8);
 
 GROWS(rlxNet_t, 112);
 FIELD(rlxNet_t, name, 8, 8);
@@ -299,6 +307,7 @@ FIELD(rlxNet_t, get, 96, 8);
 FIELD(rlxNet_t, flush, 104, 8);
 FIELD(rlxNet_t, drain, 112, 8);
 FIELD(rlxNet_t, canEncrypt, 120, 8);
+FIELD(rlxNet_t, registerMemoryOfKind, 128, 8);
 /* NOLINTEND(misc-redundant-expression) */
 
 /* These are no integer constants. */

@@ -65,6 +65,14 @@ class InfoTest(ProgramTest):
             self.assertNotEqual(self.plan(f"allreduce {change}"), base, change)
         self.assertEqual({row[0] for row in self.plan("allreduce", RLX_ALGO="tree")}, {"tree"})
 
+    def test_the_plan_prices_multicast_and_gpudirect(self):
+        for setting, shape in [("RLX_MULTICAST", ""), ("RLX_GPUDIRECT", "--nodes 4")]:
+            off, on = (
+                self.plan(f"allreduce --mem device {shape}", **{setting: value})[-1][1]
+                for value in "01"
+            )
+            self.assertLess(min(on.values()), 0.9 * min(off.values()), setting)
+
     def test_eight_nodes_go_from_tree_to_ring(self):
         choices = [row[0] for row in self.plan("allreduce --nodes 8 --ranks-per-node 1")]
         self.assertEqual((choices[0], choices[-1]), ("tree", "ring"))

@@ -169,7 +169,7 @@ static void read_tree(input *in)
     b.children[0] = ends[1][0];
     check_error(exchange == 0   ? rlx_bootstrap_agree(&b, "", rlxSuccess)
                 : exchange == 1 ? rlx_bootstrap_allgather(&b, &(uint64_t){0}, 8, &all)
-                                : rlx_bootstrap_share_fd(&b, &passed),
+                                : rlx_bootstrap_share_fd(&b, 0, &passed),
                 4);
     require(passed < 0);
     free(all);

@@ -78,9 +78,7 @@ static inbox *inbox_at(const actor *a, int owner, int sender)
 static uint64_t slice_offset(const actor *a, uint32_t round)
 {
     const rlx_chunking *chunking = a->chunking;
-    return (uint64_t)chunking->slot_bytes * (a->zero_copy
-                                                 ? a->channel * chunking->rounds + round
-                                                 : round * chunking->channels + a->channel);
+    return (uint64_t)chunking->slot_bytes * (a->channel * chunking->rounds + round);
 }
 
 static unsigned count_cells(const actor *a, int chunk, uint32_t round)

@@ -133,6 +133,7 @@ static rlx_load laps(rlx_problem p, double count, double ways, bool reduces)
         .all = rlx_sends_of(ways * hops * p.n, each),
         .all_net = rlx_sends_of(p.nodes > 1 ? ways * hops * p.nodes : 0, each),
         .in_step = hops,
+        .in_ring = true,
     };
 }
 
@@ -152,6 +153,7 @@ static rlx_load chain(rlx_problem p, bool reduces)
         .reduced = reduces ? 2 * p.bytes : 0,
         .all = rlx_sends_of(p.n - 1, p.bytes),
         .all_net = rlx_sends_of(p.nodes - 1, p.bytes),
+        .in_ring = true,
     };
 }
 

@@ -1,5 +1,7 @@
 #include "algos/cost/cost.h"
 
+#include "base/gpu_link.h"
+
 #include <math.h>
 
 /* The host's own are fitted to measurements. The others are typical of NVLink, of PCIe 4, and of
@@ -13,9 +15,27 @@ static const rlxRates_t built_in[] = {
 /* Between the nodes of one machine; fitted to TCP over virtual Ethernet. */
 static const rlxLinkRates_t loopback = {2.3, 8, 1.2};
 
+/* A network card that reaches the GPU is no longer held back by two more crossings of the bus. This
+ * is typical of 200 Gbit/s, and has not been measured either. */
+static const rlxLinkRates_t gpudirect = {2, 5, 24};
+
+/* Kernels are taken to get three quarters of a link's two directions, and no more than the built-in
+ * rate. PCIe has about the latency of pinned memory's one crossing. */
+static rlxLinkRates_t between_gpus(rlx_gpu_wire_rate wire, rlxLinkRates_t otherwise)
+{
+    rlxLinkRates_t rates = built_in[RLX_FABRIC_GPU_PEER].local;
+    rates.bandwidth = fmin(rates.bandwidth, 1.5 * wire.rate);
+    if (wire.kind == RLX_WIRE_PCIE)
+        return (rlxLinkRates_t){2, 0.6, rates.bandwidth};
+    return wire.kind == RLX_WIRE_NVLINK ? rates : otherwise;
+}
+
 static rlxRates_t without_wiring(const rlx_topology *topology)
 {
     rlxRates_t rates = built_in[topology->fabric];
+    rates.local = between_gpus(topology->layout.gpus.any, rates.local);
+    if (topology->has_gpudirect)
+        rates.network = gpudirect;
     if (topology->one_machine)
         rates.network = loopback;
     rlx_rates_override(&rates, &topology->measured);
@@ -54,6 +74,9 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 #define CONNECTIONS 0.15
 #define FEW_LINKS 4
 
+/* The same for the peers to which a GPU talks at once over PCIe. */
+#define PCIE_CONGESTION 0.25
+
 /* None of these gets worse beyond this many. */
 #define MANY_LINKS 8
 
@@ -85,8 +108,29 @@ rlx_prices rlx_cost_prices(const rlx_topology *topology)
         .network = {r.network.overhead,
                     topology->one_machine ? net_byte / 2 : fmin(byte, net_byte / 2),
                     with_switches(r.network.latency, measured->network.latency, switches)},
-        .eager_bytes = topology->eager_bytes > 0 ? topology->eager_bytes : INFINITY,
+        .eager_bytes = topology->has_gpudirect     ? RLX_MOST_PINNED_SLICE + 1
+                       : topology->eager_bytes > 0 ? topology->eager_bytes
+                                                   : INFINITY,
     };
+}
+
+static double slowed(double share, double links)
+{
+    return 1 + share * log2(fmin(fmax(1, links), MANY_LINKS));
+}
+
+/* A ring may keep to faster links than other pairs have. Over PCIe, the flows to several peers meet
+ * in the bridges. */
+static rlx_prices price_for(const rlx_load *load, const rlx_topology *topology)
+{
+    const rlx_gpu_wiring *gpus = &topology->layout.gpus;
+    rlx_prices prices = rlx_cost_prices(topology);
+    const rlxLinkRates_t ring = between_gpus(gpus->ring, (rlxLinkRates_t){0});
+    if (load->in_ring && ring.bandwidth > 0 && topology->measured.local.bandwidth == 0)
+        prices.local = (rlx_link_prices){ring.overhead, 1e-3 / ring.bandwidth, ring.latency};
+    else if (gpus->any.kind == RLX_WIRE_PCIE)
+        prices.local.byte *= slowed(PCIE_CONGESTION, load->peers);
+    return prices;
 }
 
 /* Whether so many `splits` leave each part of a run of ranks inside one node. */
@@ -159,11 +203,6 @@ static crossing cross(const estimate *e, bool remote)
                       remote ? bytes * e->prices.port_byte : 0, trips * link->latency};
 }
 
-static double slowed(double share, double links)
-{
-    return 1 + share * log2(fmin(fmax(1, links), MANY_LINKS));
-}
-
 /* The time that ranks spend at one end of so many chunks. */
 static double handling(const estimate *e, rlx_sends all, double net_chunks, double strain)
 {
@@ -230,7 +269,7 @@ static double fullest_link(const estimate *e)
 
 double rlx_cost_microseconds(const rlx_load *load, const rlx_topology *topology)
 {
-    estimate e = {load, topology, rlx_cost_prices(topology),
+    estimate e = {load, topology, price_for(load, topology),
                   .net_chunk = load->all_net.bytes / fmax(1, load->all_net.chunks)};
     if (topology->layout.wiring.cabled)
         e.prices.port_byte = 1e-3 / cabled_bandwidth(load, &topology->layout);
@@ -255,10 +294,18 @@ double rlx_cost_microseconds(const rlx_load *load, const rlx_topology *topology)
 }
 
 /* A dedicated kernel talks to all peers at once, in both directions, so only the hops and one
- * direction's bytes count. Packets are twice their data, and bulk waits for a fence on each hop. */
-double rlx_cost_dedicated(const rlx_load *load, const rlx_topology *topology, bool packets)
+ * direction's bytes count, unless PCIe's rate for both is the limit. Packets are twice their data,
+ * and bulk waits for a fence on each hop.
+ *
+ * With multicast, a GPU's link carries the message and one chunk. Plans do not know the buffers, so
+ * they count on that where it is less. */
+double rlx_cost_dedicated(const rlx_load *load, const rlx_topology *topology, bool packets,
+                          double bytes)
 {
-    const rlx_prices prices = rlx_cost_prices(topology);
+    const rlx_prices prices = price_for(load, topology);
     const double hop = prices.local.latency + (packets ? 0 : prices.local.message);
-    return prices.call + load->hops * hop + load->bytes / 2 * (1 + packets) * prices.local.byte;
+    double moved = load->bytes / (topology->layout.gpus.any.kind == RLX_WIRE_PCIE ? 1 : 2);
+    if (!packets && topology->geometry.has_multicast)
+        moved = fmin(moved, bytes + bytes / topology->layout.nranks);
+    return prices.call + load->hops * hop + moved * (1 + packets) * prices.local.byte;
 }

@@ -22,7 +22,8 @@ typedef struct {
     int crowding;      /* ranks that take turns on a core; 1 if each has its own */
     rlx_fabric fabric; /* the slowest kind of link inside a node */
     rlx_geometry geometry;
-    bool one_machine; /* all nodes are on one, as containers may be, and share its cores */
+    bool has_gpudirect; /* the network reads and writes GPU memory itself */
+    bool one_machine;   /* all nodes are on one, as containers may be, and share its cores */
     char network[RLX_NETWORK_NAME];
     double eager_bytes;            /* the network's rendezvous threshold; 0 for none */
     rlxRates_t measured;           /* 0 where the built-in rate holds */
@@ -95,6 +96,7 @@ typedef struct {
     double fan, net_fan;
     rlx_sends all, all_net; /* by all ranks together, and those of them between nodes */
     double in_step; /* if all ranks are busy from the start, the chunks that one link carries */
+    bool in_ring;   /* inside a node, only neighbours in the ring talk */
     bool in_line;   /* of those neighbours, the last node and the first do not talk */
     bool twins;     /* it uses the twin links, whose slots may be smaller */
     bool all_pairs; /* it builds RLX_SCHEDULE_ALL_PAIRS */
@@ -102,5 +104,6 @@ typedef struct {
 
 double rlx_cost_microseconds(const rlx_load *load, const rlx_topology *topology);
 
-/* The same for a dedicated kernel, which sends packets or else bulk. */
-double rlx_cost_dedicated(const rlx_load *load, const rlx_topology *topology, bool packets);
+/* The same for a dedicated kernel, which sends packets or else bulk. `bytes` are the message's. */
+double rlx_cost_dedicated(const rlx_load *load, const rlx_topology *topology, bool packets,
+                          double bytes);

@@ -51,7 +51,7 @@ static double estimate(const rlx_variant *variant, const rlx_topology *topology,
 {
     const rlx_load load = p.n == 1 ? (rlx_load){.bytes = p.bytes} : variant->load(p);
     if (kernel != RLX_KERNEL_INTERPRETER)
-        return rlx_cost_dedicated(&load, topology, kernel != RLX_KERNEL_PIPELINED);
+        return rlx_cost_dedicated(&load, topology, kernel != RLX_KERNEL_PIPELINED, p.bytes);
     return rlx_cost_microseconds(&load, topology) +
            (variant->kernel && topology->geometry.stage_bytes ? INTERPRETER_MICROSECONDS : 0);
 }

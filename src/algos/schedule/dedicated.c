@@ -1,6 +1,7 @@
 #include "algos/schedule/dedicated.h"
 
 #include "algos/schedule/chunking.h"
+#include "base/gpu_link.h"
 
 /* A warp moves this much bulk in one access. */
 #define SLICE_UNIT 512
@@ -25,10 +26,14 @@ rlx_chunking rlx_dedicated_chunking(rlx_kernel first, rlx_call_kind kind,
 
     const uint64_t room = fits ? geometry->inbox_bytes : geometry->stage_bytes;
     const uint64_t bytes = rlx_max(chunking.stride, 1);
+    /* Ranks have to choose alike whatever their buffers, so staged calls have as few blocks. */
+    const uint64_t channels = !fits && geometry->has_multicast
+                                  ? rlx_min(geometry->channels, RLX_MULTICAST_CHANNELS)
+                                  : geometry->channels;
     chunking.kernel = fits ? first : RLX_KERNEL_PIPELINED;
-    chunking.rounds = rlx_div_up(bytes, room * geometry->channels);
-    const uint64_t even = rlx_div_up(bytes, (uint64_t)chunking.rounds * geometry->channels);
+    chunking.rounds = rlx_div_up(bytes, room * channels);
+    const uint64_t even = rlx_div_up(bytes, chunking.rounds * channels);
     chunking.slot_bytes = rlx_min(room, rlx_max(LEAST_SLICE, rlx_round_up(even, SLICE_UNIT)));
-    chunking.channels = rlx_min(geometry->channels, rlx_div_up(bytes, chunking.slot_bytes));
+    chunking.channels = rlx_min(channels, rlx_div_up(bytes, chunking.slot_bytes));
     return chunking;
 }

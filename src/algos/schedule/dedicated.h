@@ -8,8 +8,9 @@
 #include "algos/schedule/walk.h"
 #include "base/call.h"
 
-/* A rank reduces the chunk with its own number. Slice `round * channels + channel` of every chunk
- * is that channel's work in that round. One-shot has one chunk, and packets take one round. */
+/* A rank reduces the chunk with its own number. Slice `channel * rounds + round` of every chunk
+ * is that channel's work in that round, with or without zero-copy, so channels need not agree on
+ * that. One-shot has one chunk, and packets take one round. */
 RLX_INLINE uint64_t rlx_chunk_bytes(const rlx_chunking *chunking, unsigned rank)
 {
     return rlx_min(chunking->stride,

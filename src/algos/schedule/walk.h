@@ -165,7 +165,12 @@ typedef struct {
 typedef struct {
     uint64_t send, recv;
     uint64_t signed_bytes; /* for the signature, unless blocks vary */
-    uint64_t scalar;       /* of a pre-multiplied sum */
+    union {
+        uint64_t scalar; /* of a pre-multiplied sum */
+        struct {
+            uint32_t send, recv;
+        } rows; /* for the symmetric kernel, in the table of exports */
+    };
     rlx_chunking chunking;
     uint32_t call; /* rlx_call_word() */
     uint8_t send_region, recv_region;

@@ -5,6 +5,7 @@
 #include "device/copy.h"
 #include "device/kernel/access.cuh"
 #include "device/kernel/failure.cuh"
+#include "device/kernel/multicast.cuh"
 
 namespace rlx {
 
@@ -45,6 +46,9 @@ RLX_DEVICE void run_copy(const rlx_copy_args &args)
 {
     const uint64_t index = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x,
                    threads = uint64_t{gridDim.x} * blockDim.x;
+    if (args.tests_multicast)
+        return store_to_all_below(args.to, index, 1,
+                                  load_sum_below<rlxFloat32>(args.from, index, 1));
     if (args.me.nranks)
         return run_get(args, index, threads);
 #pragma unroll 1

@@ -12,9 +12,11 @@
 
 namespace rlx {
 
-/* References to a peer's buffers, or 0 if its call is not zero-copy. */
+/* References to a peer's buffers, or 0 if its call is not zero-copy; and their places in multicast
+ * objects, or 0. */
 struct Refs {
     uint64_t send, recv;
+    uint64_t send_place, recv_place;
 };
 
 class Call {
@@ -88,19 +90,16 @@ public:
         store_packets(at + 16, halves_of(mine.call), flag());
         if (!with_refs)
             return store_packets(at, halves_of(mine.bytes), flag());
-        const unsigned zero_copy_flags = op.chunking.zero_copy_flags;
-        store_packets(at + 32,
-                      halves_of(zero_copy_flags & RLX_STEP_INPUT_BY_REF
-                                    ? rlx_ref(op.send_region, op.send)
-                                    : 0),
-                      flag());
-        store_packets(at + 48,
-                      halves_of(zero_copy_flags & RLX_STEP_OUTPUT_BY_REF
-                                    ? rlx_ref(op.recv_region, op.recv)
-                                    : 0),
-                      flag());
+        const Refs refs = find_own_refs();
+        store_packets(at + 32, halves_of(refs.send), flag());
+        store_packets(at + 48, halves_of(refs.recv), flag());
+        if (clique.has_multicast) {
+            const Address places = outbox_after(lane_index()) + places_offset();
+            store_packets(places, halves_of(refs.send_place), flag());
+            store_packets(places + 16, halves_of(refs.recv_place), flag());
+        }
         store_relaxed(at + 8, bits_of({halves_of(mine.bytes).y, flag()}));
-        if (releases && zero_copy_flags) /* acquired in Pipeline::resolve_buffers() */
+        if (releases && op.chunking.zero_copy_flags) /* acquired in Pipeline::resolve_buffers() */
             store_release(at, bits_of({halves_of(mine.bytes).x, flag()}));
         else
             store_relaxed(at, bits_of({halves_of(mine.bytes).x, flag()}));
@@ -126,7 +125,9 @@ public:
     }
     RLX_DEVICE bool read_refs(Refs &refs) const
     {
-        return read_two(header_from(own_peer()) + 32, refs.send, refs.recv);
+        return read_two(header_from(own_peer()) + 32, refs.send, refs.recv) &&
+               (!clique.has_multicast ||
+                read_two(inbox(own_peer()) + places_offset(), refs.send_place, refs.recv_place));
     }
 
     /* Returns whether all ranks are in this same call. `refs` is null unless they are wanted. */
@@ -204,6 +205,58 @@ private:
     RLX_DEVICE uint32_t flag() const { return rlx_gpu_packet_flag(epoch_); }
     RLX_DEVICE unsigned header_offset() const { return epoch_ % 2 * RLX_INBOX_HEADER_BYTES; }
     RLX_DEVICE Address header_from(unsigned peer) const { return inbox(peer) + header_offset(); }
+
+    RLX_DEVICE unsigned places_offset() const { return RLX_INBOX_PLACES + header_offset() / 2; }
+
+    RLX_DEVICE uint64_t follow(Address at, uint32_t row, size_t word) const
+    {
+        return rlx_follow(at, load_relaxed(clique.exports + row * sizeof(rlx_export_row) + word));
+    }
+
+    /* For the lanes that send headers, each for its own peer. Either all get references or none. */
+    RLX_DEVICE Refs find_own_refs() const
+    {
+        if (!op.chunking.zero_copy_flags)
+            return {};
+        Refs refs = {reduces() ? rlx_ref(op.send_region, op.send) : 0,
+                     gathers() ? rlx_ref(op.recv_region, op.recv) : 0};
+        if (!(op.rows.send | op.rows.recv))
+            return refs;
+
+        const size_t to_peer = peer_after(lane_index()) * sizeof(uint64_t);
+        const Address send = follow(op.send, op.rows.send, to_peer),
+                      recv = follow(op.recv, op.rows.recv, to_peer);
+        const unsigned lanes = (1U << nranks()) - 1;
+        if (clique.has_multicast)
+            find_places(refs);
+        if (op.send_region == RLX_REGION_EXPORTED)
+            refs.send = send ? rlx_ref(RLX_REGION_EXPORTED, send) : 0;
+        if (op.recv_region == RLX_REGION_EXPORTED)
+            refs.recv = recv ? rlx_ref(RLX_REGION_EXPORTED, recv) : 0;
+        if (!__all_sync(lanes, refs.send_place || refs.recv_place))
+            refs.send_place = refs.recv_place = 0;
+        return __all_sync(lanes, (refs.send || !reduces()) && (refs.recv || !gathers())) ? refs
+                                                                                         : Refs{};
+    }
+
+    RLX_DEVICE void find_places(Refs &refs) const
+    {
+        constexpr size_t to_multicast = offsetof(rlx_export_row, to_multicast),
+                         to_place = offsetof(rlx_export_row, to_place);
+        const Address send = follow(op.send, op.rows.send, to_multicast),
+                      recv = follow(op.recv, op.rows.recv, to_multicast);
+        const uint64_t send_place = follow(op.send, op.rows.send, to_place),
+                       recv_place = follow(op.recv, op.rows.recv, to_place);
+        if ((op.send | op.recv | op.chunking.stride) % pack_bytes ||
+            (reduces() && !(send && send_place)) || (gathers() && !(recv && recv_place)))
+            return;
+        refs.send_place = send_place;
+        refs.recv_place = recv_place;
+        if (lane_index() == 0) {
+            channel.state().multicast_send = reduces() ? send : op.send;
+            channel.state().multicast_recv = gathers() ? recv : op.recv;
+        }
+    }
 
     RLX_DEVICE bool read_two(Address at, uint64_t &first, uint64_t &second) const
     {

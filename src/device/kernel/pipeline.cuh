@@ -2,13 +2,15 @@
  *
  * A rank reads its chunk from all ranks, sums it in rank order, and writes the result to all. If
  * every rank's call is zero-copy, that is done on the buffers themselves, with one fence at the
- * end. Otherwise it is done on staging memory, in the rounds that algos/schedule/dedicated.h
- * describes: some warps copy in, some reduce, some copy out, and warp 0 signals, so that only it
- * waits for fences. Ranks learn from the headers which it is, so they need not agree beforehand. */
+ * end, and by the switch if they all have the same place in a multicast object. Otherwise it is
+ * done on staging memory, in the rounds that algos/schedule/dedicated.h describes: some warps copy
+ * in, some reduce, some copy out, and warp 0 signals, so that only it waits for fences. Ranks learn
+ * from the headers which it is, so they need not agree beforehand. */
 #pragma once
 
 #include "device/kernel/bulk.cuh"
 #include "device/kernel/dedicated.cuh"
+#include "device/kernel/multicast.cuh"
 
 namespace rlx {
 
@@ -18,6 +20,7 @@ struct PipelineShared {
     Spans spans[block_warps];
     Address sends[RLX_MAX_CLIQUE], recvs[RLX_MAX_CLIQUE]; /* all ranks' buffers, for zero-copy */
     volatile unsigned has_failed;
+    bool multicasts; /* only a zero-copy call sets this */
 };
 
 /* `in_group` says that the kernel has other calls before and after this one. Outside a group, a
@@ -51,6 +54,8 @@ public:
             all_send_refs = resolve_buffers();
         zero_copy_ = __syncthreads_or(all_send_refs) && may_use_refs;
 
+        if (multicasts())
+            multicast_packs();
         if (zero_copy_ || warp > 0)
             work(zero_copy_               ? Role::zero_copy
                  : warp >= first_reducer  ? Role::reduce
@@ -81,8 +86,8 @@ private:
     /* In place of a count of signals, from a block that has given up. It ends every wait. */
     static constexpr uint64_t failure_signal = UINT64_MAX;
 
-    /* Without staging, the only limit on a round is that its offsets have 32 bits. */
-    static constexpr uint32_t longest_round = 1U << 30;
+    /* Without staging, a block tells the host after this many bytes that it is not stuck. */
+    static constexpr uint32_t longest_round = 1U << 24;
 
     Call call_;
     const rlx_chunking &chunking_;
@@ -96,6 +101,34 @@ private:
         return call_.outbox_after(lane_index()) + RLX_INBOX_SIGNAL;
     }
 
+    RLX_DEVICE bool multicasts() const { return zero_copy_ && shared_.multicasts; }
+
+    /* Where this block's share of each chunk begins. */
+    RLX_DEVICE uint64_t share_begin(unsigned channel) const
+    {
+        return uint64_t{channel} * chunking_.rounds * chunking_.slot_bytes;
+    }
+
+    /* Moves the share's whole packs, and leaves the rest to work(). */
+    RLX_DEVICE void multicast_packs() const
+    {
+        const rlx_channel &state = call_.channel.state();
+        const unsigned rank = call_.rank(), index = call_.channel.index;
+        const uint64_t end = rlx_min(rlx_chunk_bytes(&chunking_, rank), share_begin(index + 1)) /
+                             pack_bytes * pack_bytes;
+        const Address from = state.multicast_send +
+                             rlx_chunk_offset(&chunking_, RLX_CHUNKING_SEND_HAS_ALL, rank),
+                      to = state.multicast_recv +
+                           rlx_chunk_offset(&chunking_, RLX_CHUNKING_RECV_HAS_ALL, rank);
+#pragma unroll 1
+        for (uint64_t at = share_begin(index); at < end; at += longest_round) {
+            move_by_multicast(from + at, to + at, rlx_slice_bytes(end, at, longest_round),
+                              call_.reduces(), call_.gathers(), rlx_word_type(call_.op.call));
+            if (at + longest_round < end && threadIdx.x == 0)
+                call_.channel.show_moves();
+        }
+    }
+
     /* For warp 0. Returns whether all ranks have sent references. */
     RLX_DEVICE bool resolve_buffers()
     {
@@ -105,18 +138,29 @@ private:
             shared_.has_failed = true;
             return false;
         }
-        if (!__all_sync(all_lanes, refs.send | refs.recv))
+        if (!__all_sync(all_lanes, refs.send || refs.recv))
             return false;
         if (lane_index() < call_.nranks()) {
             store_relaxed(signal_to_peer() + RLX_CLAIM, base_ + 1);
             shared_.sends[lane_index()] = call_.channel.resolve_ref(refs.send, lane_index());
             shared_.recvs[lane_index()] = call_.channel.resolve_ref(refs.recv, lane_index());
         }
+        const bool multicasts =
+            call_.clique.has_multicast &&
+            __all_sync(all_lanes,
+                       (refs.send_place == __shfl_sync(all_lanes, refs.send_place, 0)) &
+                           (refs.recv_place == __shfl_sync(all_lanes, refs.recv_place, 0)) &
+                           ((refs.send_place | refs.recv_place) != 0));
+        if (lane_index() == 0)
+            shared_.multicasts = multicasts;
         __syncwarp();
-        if (__all_sync(all_lanes, call_.acquire_header()))
-            return true;
-        shared_.has_failed = true;
-        return false;
+        if (!__all_sync(all_lanes, call_.acquire_header())) {
+            shared_.has_failed = true;
+            return false;
+        }
+        if (multicasts)
+            fence_aliases();
+        return true;
     }
 
     /* Polls until every rank has sent `count` signals. After a failure it waits only for this
@@ -223,14 +267,14 @@ private:
                                                    : role == Role::copy_out && !call_.gathers();
 
         uint32_t rounds = chunking_.rounds, slice = chunking_.slot_bytes;
-        uint64_t offset = uint64_t{call_.channel.index} * slice,
-                 step = uint64_t{chunking_.channels} * slice;
+        uint64_t offset = share_begin(call_.channel.index);
         uint64_t chunk_bytes = rlx_chunk_bytes(&chunking_, end.chunk);
         if (role == Role::zero_copy) {
-            const uint64_t share = uint64_t{rounds} * slice;
-            offset = call_.channel.index * share;
-            chunk_bytes = rlx_min(chunk_bytes, offset + share);
-            step = slice = rlx_min(share, longest_round);
+            const uint64_t share = multicasts() ? pack_bytes : share_begin(1);
+            chunk_bytes = rlx_min(chunk_bytes, offset + share_begin(1));
+            if (multicasts())
+                offset = rlx_max(offset, chunk_bytes / pack_bytes * pack_bytes);
+            slice = rlx_min(share, longest_round);
             rounds = rlx_div_up(share, longest_round);
         }
 
@@ -246,7 +290,7 @@ private:
                                       ? max(rounds, unsigned{RLX_STAGES}) - RLX_STAGES
                                       : rounds;
 #pragma unroll 1
-        for (uint32_t round = 0; round < rounds; round++, offset += step) {
+        for (uint32_t round = 0; round < rounds; round++, offset += slice) {
             const unsigned stage = round % RLX_STAGES;
             bool moves = !is_idle;
             if (role == Role::reduce || role == Role::copy_out) {
@@ -260,6 +304,8 @@ private:
                          rlx_slice_bytes(chunk_bytes, offset, slice), slice);
             if (round < arrivals)
                 arrive(barrier + stage, participants);
+            else if (role == Role::zero_copy && round + 1 < rounds && threadIdx.x == 0)
+                call_.channel.show_moves();
         }
     }
 
@@ -286,6 +332,8 @@ private:
     {
         const uint64_t count = base_ + (zero_copy_ ? 1 : rlx_pipeline_signals(chunking_.rounds));
         const bool has_failed = __any_sync(all_lanes, shared_.has_failed);
+        if (multicasts())
+            fence_aliases();
         if (lane_index() < call_.nranks() && zero_copy_)
             store_release(signal_to_peer(), count);
         else if (lane_index() < call_.nranks())
@@ -306,16 +354,17 @@ private:
 
     /* After a failure the output is filled, and then the caller may free its buffers. So this stops
      * peers that have yet to begin, fails those that have, and waits for them. They wait for
-     * nothing before their signal. Another process gets references only to the symmetric heap. */
+     * nothing before their signal. Another process gets references only to exports and the heap. */
     RLX_DEVICE void revoke_refs() const
     {
-        const bool is_heap = (!call_.reduces() || call_.op.send_region >= RLX_REGION_HEAP) &&
-                             (!call_.gathers() || call_.op.recv_region >= RLX_REGION_HEAP);
+        const bool may_be_other_process =
+            (!call_.reduces() || call_.op.send_region >= RLX_REGION_EXPORTED) &&
+            (!call_.gathers() || call_.op.recv_region >= RLX_REGION_EXPORTED);
         call_.revoke_header();
         if (lane_index() < call_.nranks())
             store_relaxed(signal_to_peer(), failure_signal);
         outwait_stores(call_.channel.me);
-        await_reader(call_.channel.me, call_.own_peer(), is_heap, [&] {
+        await_reader(call_.channel.me, call_.own_peer(), may_be_other_process, [&] {
             return load_relaxed(own_signal_ + RLX_CLAIM) > base_ &&
                    load_relaxed(own_signal_) <= base_;
         });

@@ -56,7 +56,7 @@ public:
         /* A step that finishes a result is the only one in its turn, so thread i has end i. */
         uint64_t direct_write = 0;
 #pragma unroll 1
-        for (unsigned targets = __ballot_sync(all_lanes, signal.direct_write); targets;
+        for (unsigned targets = __ballot_sync(all_lanes, signal.direct_write != 0); targets;
              targets &= targets - 1) {
             const unsigned source = __ffs(targets) - 1;
             const uint64_t found = __shfl_sync(all_lanes, signal.direct_write, source);
@@ -65,10 +65,11 @@ public:
         return !is_link() || is_source() ? has_come : poll_destination(direct_write);
     }
 
-    /* Reports a peer that has left, if the end still needs it. The proxy checks other nodes. */
+    /* Reports a peer that has left, if the end still needs it. The proxy checks those on
+     * other nodes that are to send. */
     RLX_DEVICE void check_peer(bool drains) const
     {
-        if (is_remote())
+        if (is_remote() && is_source())
             return;
         check_departure(channel_.me, wait_word(), [&] {
             rlx_gpu_link &l = link();
@@ -196,7 +197,9 @@ private:
         slot_ = next_slot(box, RLX_OUTBOX_SLOTS);
         if (remote_before(index_))
             return true;
-        move_end.at = slot_ + RLX_LINE;
+        move_end.at = box.bulk && slice_.bytes > RLX_MOST_PINNED_SLICE
+                          ? next_bulk(box, RLX_OUTBOX_SLOTS)
+                          : slot_ + RLX_LINE;
         signal.to = slot_;
         signal.number = box.next;
         signal.header.ref = uint64_t{remote_before(2 * RLX_MAX_ENDS)} << 32 | slice_.bytes;

@@ -30,8 +30,8 @@ static rlxResult_t get(const char *function, rlxComm_t comm, int peer, rlxMemKin
     if (result == rlxSuccess) {
         const rlx_traffic *t = &by_rank[peer];
         const rlxTraffic_t own = {
-            sizeof own,    t->link ? t->link : "self", t->bytes_sent,    t->bytes_received,
-            t->slots_sent, t->slots_received,          t->seconds_waited};
+            sizeof own,    t->link ? t->link : "self", t->bytes_sent,     t->bytes_received,
+            t->slots_sent, t->slots_received,          t->seconds_waited, t->bytes_staged};
         rlx_sized_copy(traffic, &own);
     }
     free(by_rank);

@@ -190,13 +190,21 @@ rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **h
     if (bytes > RLX_MAX_BYTES)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
                              "rlxCommRegister: %zu bytes is over the limit of 1 TiB", bytes);
-    return rlx_memory_register(&comm->memory, (uint64_t)buffer, bytes, handle);
+    void *exported = comm->gpu ? rlx_gpu_register(comm->gpu, (uint64_t)buffer, bytes) : NULL;
+    const rlxResult_t result =
+        rlx_memory_register(&comm->memory, (uint64_t)buffer, bytes, exported, handle);
+    if (result != rlxSuccess && exported)
+        rlx_gpu_deregister(comm->gpu, exported);
+    return result;
 }
 
 rlxResult_t rlxCommDeregister(rlxComm_t comm, void *handle)
 {
+    void *exported = NULL;
     RLX_ENTER(comm);
-    if (handle && !rlx_memory_deregister(&comm->memory, handle))
+    if (handle && !rlx_memory_deregister(&comm->memory, handle, &exported))
         return RLX_REFUSE("rlxCommDeregister: the handle is not registered with this communicator");
+    if (exported)
+        rlx_gpu_deregister(comm->gpu, exported);
     return rlxSuccess;
 }

@@ -67,6 +67,9 @@ static rlxResult_t open_scenario(scenario *s, const char *function, const rlxJob
         topology->geometry =
             (s->settings.p2p_disable ? rlx_geometry_device_pinned : rlx_geometry_device)(
                 &topology->layout, &s->settings, s->settings.max_ctas);
+        topology->geometry.has_multicast =
+            s->settings.multicast && !s->settings.reproducible && topology->geometry.inbox_bytes;
+        topology->has_gpudirect = s->settings.gpudirect;
     }
     if (*s->settings.tune_file) {
         RLX_TRY(rlx_tuning_read(s->settings.tune_file, &s->tuning));

@@ -44,6 +44,17 @@ rlxResult_t rlxCommGetKernelName(rlxComm_t comm, rlxCollective_t collective, siz
     return rlxSuccess;
 }
 
+rlxResult_t rlxCommGetGpuPaths(rlxComm_t comm, rlxGpuPaths_t *paths)
+{
+    RLX_ENTER(comm);
+    RLX_TRY(RLX_SIZED_CHECK(__func__, paths));
+    RLX_TRY(rlx_comm_check_gpu(comm, __func__));
+    rlxGpuPaths_t own;
+    rlx_gpu_describe_paths(comm->gpu, &own);
+    rlx_sized_copy(paths, &own);
+    return rlxSuccess;
+}
+
 rlxResult_t rlxCommGetRates(rlxComm_t comm, rlxMemKind_t kind, rlxRates_t *rates)
 {
     RLX_ENTER(comm);

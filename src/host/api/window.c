@@ -1,5 +1,5 @@
 /* The public calls on windows: buffers of the program's own that other ranks' GPUs put into, and
- * signals that count. A put goes through the RMA agent, since no peer has a window mapped. */
+ * signals that count. A put goes through the RMA agent where the origin cannot map the window. */
 #include "host/api/call.h"
 #include "host/api/init.h"
 
@@ -12,14 +12,11 @@ static rlxResult_t open_signals(rlxComm_t comm)
     const size_t bytes =
         (size_t)comm->core.team.nranks * RLX_WINDOW_SIGNALS * SIGNAL_WORDS * sizeof(uint64_t);
     void *signals;
-    RLX_TRY(rlx_comm_open_agent(comm));
     RLX_TRY(rlx_comm_allocate(&signals, bytes, rlxMemDevice, comm));
     void *zeros = calloc(1, bytes);
     rlxResult_t result = zeros ? rlx_gpu_write(comm->gpu, (uint64_t)signals, zeros, bytes)
                                : RLX_NO_MEMORY("the windows' signals");
     free(zeros);
-    if (result == rlxSuccess)
-        result = rlx_gpu_open_relay(comm->gpu);
     result = rlx_comm_agree(comm, "clearing the windows' signals", result);
     if (result == rlxSuccess)
         comm->window_signals = (uint64_t)signals;
@@ -41,6 +38,15 @@ static rlxResult_t check_window(rlxComm_t comm, rlx_heap_window *window, const r
     return rlx_call_check_buffer(&c, "buffer", &window->base, window->bytes, rlxUint8, NULL);
 }
 
+static rlxResult_t map_window(rlxComm_t comm, const rlx_heap_window *window)
+{
+    bool maps_all = false;
+    RLX_TRY(
+        rlx_comm_agree(comm, "mapping a window", rlx_gpu_map_window(comm->gpu, window, &maps_all)));
+    RLX_TRY(rlx_bootstrap_all(&comm->core.bootstrap, &maps_all));
+    return maps_all ? rlxSuccess : rlx_comm_open_agent(comm);
+}
+
 static rlxResult_t add_window(rlxComm_t comm, rlx_heap_window window, rlxWindow_t *handle)
 {
     rlx_heap *heap = &comm->memory.heaps[rlxMemDevice];
@@ -50,9 +56,12 @@ static rlxResult_t add_window(rlxComm_t comm, rlx_heap_window window, rlxWindow_
     RLX_TRY(rlx_bootstrap_allgather(&comm->core.bootstrap, &window.bytes, sizeof window.bytes,
                                     &window.sizes));
     /* No rank names it to an RMA agent that does not know it yet. */
-    const rlxResult_t result =
+    rlxResult_t result =
         rlx_comm_agree(comm, "rlxCommWindowRegister", rlx_heap_add_window(heap, window));
+    if (result == rlxSuccess)
+        result = map_window(comm, &window);
     if (result != rlxSuccess) {
+        rlx_gpu_unmap_window(comm->gpu, window.number);
         rlx_heap_remove_window(heap, window.number);
         return result;
     }
@@ -91,6 +100,8 @@ rlxResult_t rlxCommWindowDeregister(rlxComm_t comm, rlxWindow_t window)
     RLX_ENTER(comm);
     if (window && !rlx_heap_remove_window(&comm->memory.heaps[rlxMemDevice], (uintptr_t)window))
         return refuse_window(__func__);
+    if (window)
+        rlx_gpu_unmap_window(comm->gpu, (uintptr_t)window);
     return rlxSuccess;
 }
 

@@ -40,15 +40,6 @@ rlxResult_t rlx_gpu_check_host_buffer(const char *function, const char *name, ui
     return rlxSuccess;
 }
 
-static bool reaches_pageable_memory(void)
-{
-    CUdevice device = 0;
-    int reaches = 0;
-    rlx_cu.CtxGetDevice(&device);
-    rlx_cu.DeviceGetAttribute(&reaches, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, device);
-    return reaches;
-}
-
 /* A graph's allocation node has only reserved its addresses, which the driver need not know yet.
  * Unlike host memory, the CPU cannot read there. */
 static bool may_be_graph_memory(uint64_t at, CUstream stream)
@@ -68,7 +59,8 @@ static rlxResult_t check_with_driver(rlx_gpu_path *gpu, const char *function, co
 {
     pointer_attributes facts;
     RLX_TRY(query_pointer(*at, UINT_MAX, &facts));
-    *lasts = facts.type ? facts.address == *at : reaches_pageable_memory();
+    *lasts = facts.type ? facts.address == *at
+                        : rlx_driver_attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS);
     if (!facts.type && (*lasts || may_be_graph_memory(*at, stream)))
         return rlxSuccess;
 
@@ -87,6 +79,8 @@ static rlxResult_t check_with_driver(rlx_gpu_path *gpu, const char *function, co
             "with RLX_STREAM_HOST",
             function, name, (void *)*at);
 
+    if (on_device && !facts.ordinary)
+        facts.ordinary = rlx_gpu_find_allocation(*at, &facts.start, &facts.bytes);
     /* Other kinds of memory may be several mappings that lie end to end. */
     if (on_device && facts.ordinary && *at + bytes > facts.start + facts.bytes)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,

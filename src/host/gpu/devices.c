@@ -1,7 +1,7 @@
 /* GPUs apart from any communicator: counting, describing, choosing and allocating. */
 #include "base/error.h"
-#include "device/driver.h"
-#include "host/gpu/gpu.h"
+#include "device/virtual.h"
+#include "host/gpu/path.h"
 #include "transport/machine/machine.h"
 
 #include <string.h>
@@ -84,17 +84,84 @@ rlxResult_t rlx_gpu_bind(int wanted, rlx_binding *binding)
     return rlxSuccess;
 }
 
+typedef struct {
+    CUdeviceptr at;
+    size_t bytes, mapped_bytes;
+} virtual_allocation;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static RLX_VECTOR(virtual_allocation) allocations;
+
+/* Enabling peer access does not cover virtual memory. */
+static bool grant_to_peers(const virtual_allocation *a)
+{
+    const CUdevice own = rlx_driver_device();
+    for (int i = 0; i < rlx_driver_devices(NULL); i++) {
+        CUdevice other = own;
+        int can = 0;
+        rlx_cu.DeviceGet(&other, i);
+        if (other != own && rlx_cu.DeviceCanAccessPeer(&can, other, own) == CUDA_SUCCESS && can &&
+            rlx_virtual_grant(a->at, a->mapped_bytes, other) != CUDA_SUCCESS)
+            return false;
+    }
+    return true;
+}
+
+static bool allocate_virtual(CUdeviceptr *at, size_t bytes)
+{
+    virtual_allocation a = {0, bytes, bytes};
+    if (!rlx_virtual_is_supported() || rlx_virtual_allocate(&a.mapped_bytes, &a.at) != CUDA_SUCCESS)
+        return false;
+    bool is_made = grant_to_peers(&a);
+    pthread_mutex_lock(&lock);
+    is_made = is_made && RLX_PUSH(allocations, a);
+    pthread_mutex_unlock(&lock);
+    if (is_made)
+        *at = a.at;
+    else
+        rlx_virtual_free(a.at, a.mapped_bytes, false);
+    return is_made;
+}
+
 rlxResult_t rlx_gpu_allocate(const rlx_binding *binding, void **ptr, size_t bytes)
 {
-    CUdeviceptr address = 0;
+    CUdeviceptr at = 0;
     RLX_TRY(rlx_driver_begin_setup(binding->context));
-    const rlxResult_t result = rlx_driver_end_setup(RLX_CU(MemAlloc, &address, bytes));
-    *ptr = (void *)address;
-    return result;
+    const rlxResult_t result =
+        allocate_virtual(&at, bytes) ? rlxSuccess : RLX_CU(MemAlloc, &at, bytes);
+    *ptr = (void *)at;
+    return rlx_driver_end_setup(result);
+}
+
+/* Gives zeros if there is none. */
+static virtual_allocation find_virtual(uint64_t at, bool removes)
+{
+    virtual_allocation found = {0};
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; !found.at && i < allocations.count; i++) {
+        if (at - allocations.at[i].at >= allocations.at[i].bytes)
+            continue;
+        found = allocations.at[i];
+        if (removes)
+            allocations.at[i] = allocations.at[--allocations.count];
+    }
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+bool rlx_gpu_find_allocation(uint64_t at, CUdeviceptr *start, size_t *bytes)
+{
+    const virtual_allocation found = find_virtual(at, false);
+    *start = found.at;
+    *bytes = found.bytes;
+    return found.at;
 }
 
 rlxResult_t rlx_gpu_free(const rlx_binding *binding, void *ptr)
 {
     RLX_TRY(rlx_driver_begin_setup(binding->context));
-    return rlx_driver_end_setup(RLX_CU(MemFree, (CUdeviceptr)ptr));
+    const virtual_allocation found = find_virtual((uint64_t)ptr, true);
+    if (found.at)
+        rlx_virtual_free(found.at, found.mapped_bytes, true);
+    return rlx_driver_end_setup(found.at ? rlxSuccess : RLX_CU(MemFree, (CUdeviceptr)ptr));
 }

@@ -59,6 +59,7 @@ void rlx_gpu_poll(void *path);
 void rlx_gpu_hold_failed_streams(rlx_gpu_path *gpu);
 
 rlx_topology *rlx_gpu_topology(rlx_gpu_path *gpu);
+void rlx_gpu_describe_paths(rlx_gpu_path *gpu, rlxGpuPaths_t *paths);
 
 rlxResult_t rlx_gpu_check_stream(rlx_gpu_path *gpu, const char *function, rlxStream_t stream);
 
@@ -76,6 +77,11 @@ rlxResult_t rlx_gpu_grow_heap(rlx_gpu_path *gpu, size_t index, uint64_t bytes, u
 
 /* Keeps this rank's part of segment `index` allocated until the caller takes 1 from the result. */
 atomic_int *rlx_gpu_retain_heap(rlx_gpu_path *gpu, size_t index);
+
+/* Has the ranks in other processes map a registered buffer, if they can and it is worth it. Any
+ * thread may call these. Unless the first returns NULL, its result goes to the second. */
+void *rlx_gpu_register(rlx_gpu_path *gpu, uint64_t at, uint64_t bytes);
+void rlx_gpu_deregister(rlx_gpu_path *gpu, void *exported);
 
 /* Queues those of the tasks that have a stream. */
 rlxResult_t rlx_gpu_run(rlx_task *tasks, size_t count);
@@ -98,8 +104,10 @@ bool rlx_gpu_maps_all(rlx_gpu_path *gpu);
 /* The GPU's address for `address`, or 0. */
 uint64_t rlx_gpu_map(rlx_gpu_path *gpu, rlx_sym_address address);
 
-/* Prepares for transfers that go through the RMA agent. */
-rlxResult_t rlx_gpu_open_relay(rlx_gpu_path *gpu);
+/* Collective: maps the node's parts of a window, where they can be. Unless `*maps_all` is then true
+ * on every rank, puts need an RMA agent. Unmapping accepts a window that is not mapped. */
+rlxResult_t rlx_gpu_map_window(rlx_gpu_path *gpu, const rlx_heap_window *window, bool *maps_all);
+void rlx_gpu_unmap_window(rlx_gpu_path *gpu, uint64_t number);
 
 rlxResult_t rlx_gpu_access(rlx_gpu_path *gpu, const rlx_gpu_transfer *transfer, rlxStream_t stream);
 

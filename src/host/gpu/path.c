@@ -3,6 +3,9 @@
 #include "algos/schedule/geometry.h"
 #include "base/log.h"
 #include "base/progress_callbacks.h"
+#include "transport/gpu/wiring.h"
+
+#include <stdio.h>
 
 static rlxResult_t open_locally(rlx_gpu_path *gpu, CUdevice *device)
 {
@@ -50,7 +53,7 @@ static rlxResult_t open_zeroed(rlx_gpu_path *gpu, rlx_gpu_region *region, size_t
     rlx_bootstrap *b = gpu->core->node.bootstrap;
     if (b->nranks == 1)
         return rlxSuccess;
-    RLX_TRY(rlx_gpu_region_allocate(region, b, &gpu->peers, bytes));
+    RLX_TRY(rlx_gpu_region_allocate(region, b, &gpu->peers, bytes, false));
     RLX_TRY(rlx_bootstrap_agree(b, "clearing GPU memory", clear(gpu, region, bytes)));
     return rlx_gpu_region_map(region, b, &gpu->peers);
 }
@@ -89,12 +92,12 @@ static void fail_communicator(void *health, rlxResult_t result) { rlx_health_fai
 rlxResult_t rlx_gpu_open_fifo(rlx_gpu_path *gpu)
 {
     RLX_TRY(rlx_proxy_fifo_open(&gpu->fifo, &gpu->core->bootstrap, &gpu->core->node,
-                                &gpu->core->settings, &gpu->links.geometry));
+                                &gpu->core->settings, &gpu->links.geometry, gpu->gpudirect.is_on));
     if (gpu->core->team.rank == 0)
-        RLX_INFO(
-            "GPU links to other nodes: %s through pinned memory, %u channels, slices of %u bytes",
-            rlx_net_name(&gpu->fifo.transport), gpu->links.geometry.channels,
-            gpu->links.geometry.slot_bytes[RLX_LINK_MAIN]);
+        RLX_INFO("GPU links to other nodes: %s %s, %u channels, slices of %u bytes",
+                 rlx_net_name(&gpu->fifo.transport),
+                 gpu->gpudirect.is_on ? "with GPUDirect" : "through pinned memory",
+                 gpu->links.geometry.channels, gpu->links.geometry.slot_bytes[RLX_LINK_MAIN]);
     return rlx_proxy_attach(&gpu->proxy, &gpu->fifo, gpu->runner.order.launches.graph_holders,
                             fail_communicator, &gpu->core->health);
 }
@@ -141,8 +144,9 @@ rlxResult_t rlx_gpu_install_links(rlx_gpu_path *gpu)
     }
     free(table);
     if (result == rlxSuccess && gpu->links.geometry.stage_bytes) {
-        const rlx_clique clique = rlx_gpu_links_describe_clique(&gpu->links, &gpu->peers,
-                                                                &gpu->clique_first_mapped_region);
+        rlx_clique clique = rlx_gpu_links_describe_clique(&gpu->links, &gpu->peers,
+                                                          &gpu->clique_first_mapped_region);
+        clique.exports = gpu->exports.table.device;
         result = rlx_runner_set_clique(&gpu->runner, &clique);
     }
 
@@ -190,6 +194,68 @@ static int count_context_sharers(rlx_gpu_path *gpu)
     return count;
 }
 
+typedef struct {
+    const char *setting, *needless; /* the second says where it does not apply */
+    rlxResult_t (*prove)(rlx_gpu_path *gpu);
+    atomic_bool has_warned;
+} option_info;
+
+/* A proof that fails leaves the option off. Rank 0 speaks for the job, and its process only once.
+ */
+static rlxResult_t try_option(rlx_gpu_path *gpu, rlx_gpu_option *option, option_info *info,
+                              bool is_wanted, bool applies)
+{
+    if (!is_wanted || !applies) {
+        snprintf(option->why_not, sizeof option->why_not, is_wanted ? "%s" : "%s is 0",
+                 is_wanted ? info->needless : info->setting);
+        return rlxSuccess;
+    }
+    rlx_error_set_quiet(true);
+    const rlxResult_t result = info->prove(gpu);
+    rlx_error_set_quiet(false);
+    option->is_on = result == rlxSuccess;
+    if (option->is_on)
+        return rlxSuccess;
+    snprintf(option->why_not, sizeof option->why_not, "%s", rlx_error_last());
+    if (!gpu->core->bootstrap.open)
+        return result;
+    if (gpu->core->team.rank == 0)
+        rlx_log(atomic_exchange(&info->has_warned, true) ? RLX_LOG_INFO : RLX_LOG_WARN,
+                "%s is 1, but all ranks go on without it: %s", info->setting, option->why_not);
+    return rlxSuccess;
+}
+
+static rlxResult_t try_options(rlx_gpu_path *gpu)
+{
+    static option_info multicast = {"RLX_MULTICAST", "there is only one rank",
+                                    rlx_gpu_prove_multicast, false},
+                       gpudirect = {"RLX_GPUDIRECT", "all ranks are on one node",
+                                    rlx_gpu_prove_gpudirect, false};
+    const rlx_settings *settings = &gpu->core->settings;
+    const rlx_team *team = &gpu->core->team;
+    RLX_TRY(try_option(gpu, &gpu->multicast, &multicast, settings->multicast, team->nranks > 1));
+    gpu->links.geometry.has_multicast = gpu->multicast.is_on;
+    if (gpu->multicast.is_on && team->rank == 0)
+        RLX_INFO("large calls on symmetric and registered buffers use multicast");
+    return try_option(gpu, &gpu->gpudirect, &gpudirect, settings->gpudirect,
+                      team->layout.nodes > 1);
+}
+
+/* Ranks in one process need no mappings of each other's memory. */
+static rlxResult_t open_clique(rlx_gpu_path *gpu)
+{
+    const rlx_node *node = &gpu->core->node;
+    bool is_one_process = true;
+    for (int local_rank = 0; local_rank < node->nlocal; local_rank++)
+        is_one_process &= node->same_process[local_rank];
+    RLX_TRY(open_zeroed(gpu, &gpu->links.inboxes,
+                        rlx_gpu_inboxes_bytes(&gpu->links.geometry, node->nlocal)));
+    if (!is_one_process || gpu->multicast.is_on)
+        RLX_TRY(rlx_gpu_exports_open(&gpu->exports, &gpu->peers, &gpu->runner.order,
+                                     gpu->multicast.is_on));
+    return rlx_gpu_check_mapped(gpu, &gpu->links.inboxes, "inboxes");
+}
+
 static rlxResult_t open_path(rlx_gpu_path *gpu)
 {
     rlx_bootstrap *b = &gpu->core->bootstrap;
@@ -216,19 +282,21 @@ static rlxResult_t open_path(rlx_gpu_path *gpu)
     RLX_TRY(agree_on_least(gpu, "linking a node's GPUs", result, &mappable_everywhere));
     if (!mappable_everywhere)
         RLX_TRY(add_pinned_links(gpu, all_mappable));
-    if (gpu->links.geometry.inbox_bytes) {
-        RLX_TRY(open_zeroed(gpu, &gpu->links.inboxes,
-                            rlx_gpu_inboxes_bytes(&gpu->links.geometry, b->nranks)));
-        RLX_TRY(rlx_gpu_check_mapped(gpu, &gpu->links.inboxes, "inboxes"));
-    }
+    RLX_TRY(rlx_gpu_wiring_apply(&gpu->core->team.routes[rlxMemDevice], b, &gpu->peers,
+                                 rlx_gpu_pci(gpu->core->binding.ordinal)));
+    if (b->nranks > 2)
+        rlx_team_log_route(&gpu->core->team, rlxMemDevice);
+    RLX_TRY(try_options(gpu));
+    if (gpu->links.geometry.inbox_bytes)
+        RLX_TRY(open_clique(gpu));
     rlx_runner_set_packet_bytes(&gpu->runner, gpu->links.geometry.packet_bytes);
     if (gpu->core->team.layout.nodes > 1)
         RLX_TRY(rlx_gpu_open_fifo(gpu));
 
-    const rlx_topology topology = {gpu->core->team.routes[rlxMemDevice], 1,
-                                   mappable_everywhere ? RLX_FABRIC_GPU_PEER
-                                                       : RLX_FABRIC_GPU_PINNED,
-                                   .geometry = gpu->links.geometry};
+    const rlx_topology topology = {
+        gpu->core->team.routes[rlxMemDevice], 1,
+        mappable_everywhere ? RLX_FABRIC_GPU_PEER : RLX_FABRIC_GPU_PINNED,
+        .geometry = gpu->links.geometry, .has_gpudirect = gpu->gpudirect.is_on};
     rlx_planner_init(&gpu->planner, &topology, settings, b->rank);
     rlx_gpu_show_timeout(gpu);
     return rlx_gpu_install_links(gpu);
@@ -284,6 +352,10 @@ void rlx_gpu_close(rlx_gpu_path *gpu)
     rlx_proxy_fifo_close(&gpu->fifo);
     for (size_t i = 0; i < RLX_MAX_SEGMENTS; i++)
         rlx_gpu_region_close(&gpu->heap[i], &gpu->peers);
+    for (size_t i = 0; i < gpu->windows.count; i++)
+        rlx_gpu_region_close(&gpu->windows.at[i].region, &gpu->peers);
+    free(gpu->windows.at);
+    rlx_gpu_exports_close(&gpu->exports);
     rlx_gpu_links_close(&gpu->links, &gpu->peers);
     rlx_pinned_close(&gpu->bounce_buffer);
     rlx_pinned_close(&gpu->control);
@@ -316,50 +388,14 @@ rlxResult_t rlx_gpu_drain(rlx_gpu_path *gpu)
 
 rlx_topology *rlx_gpu_topology(rlx_gpu_path *gpu) { return &gpu->planner.topology; }
 
-static rlxResult_t install_region(rlx_gpu_path *gpu, size_t index)
+void rlx_gpu_describe_paths(rlx_gpu_path *gpu, rlxGpuPaths_t *paths)
 {
-    const rlx_gpu_region *region = &gpu->heap[index];
-    const rlx_node *node = &gpu->core->node;
-    uint64_t distances[RLX_MAX_GPU_RANKS] = {0};
-    RLX_TRY(rlx_gpu_check_mapped(gpu, region, "symmetric memory"));
-    for (int local_rank = 0; local_rank < node->nlocal; local_rank++)
-        distances[node->ranks[local_rank]] =
-            region->mapped[local_rank] - region->theirs[local_rank];
-    return rlx_runner_set_distances(&gpu->runner, RLX_REGION_HEAP + index, distances);
-}
-
-static rlxResult_t grow_heap(rlx_gpu_path *gpu, size_t index, uint64_t bytes, uint64_t *base)
-{
-    rlx_gpu_region *region = &gpu->heap[index];
-    rlxResult_t result =
-        rlx_gpu_region_allocate(region, gpu->core->node.bootstrap, &gpu->peers, bytes);
-    if (result == rlxSuccess)
-        result = rlx_gpu_region_map(region, gpu->core->node.bootstrap, &gpu->peers);
-    if (result == rlxSuccess)
-        result = install_region(gpu, index);
-    if (result == rlxSuccess && !rlx_gpu_maps_all(gpu))
-        result = rlx_gpu_open_bounce_buffer(gpu);
-    result = rlx_bootstrap_agree(&gpu->core->bootstrap, "growing the heap", result);
-    if (result == rlxSuccess)
-        *base = region->mapped[gpu->core->node.local_rank];
-    else
-        rlx_gpu_region_close(region, &gpu->peers);
-    return result;
-}
-
-atomic_int *rlx_gpu_retain_heap(rlx_gpu_path *gpu, size_t index)
-{
-    atomic_int *retains = &gpu->heap[index].parts[gpu->core->node.local_rank]->retains;
-    atomic_fetch_add(retains, 1);
-    return retains;
-}
-
-rlxResult_t rlx_gpu_grow_heap(rlx_gpu_path *gpu, size_t index, uint64_t bytes, uint64_t *base)
-{
-    const rlxResult_t entered = rlx_driver_begin_setup(gpu->core->binding.context);
-    if (entered != rlxSuccess)
-        return rlx_bootstrap_agree(
-            &gpu->core->bootstrap, "growing the heap",
-            rlx_bootstrap_agree(gpu->core->node.bootstrap, "allocating GPU memory", entered));
-    return rlx_driver_end_setup(grow_heap(gpu, index, bytes, base));
+    static const char *const wires[] = {[RLX_WIRE_UNKNOWN] = "unknown",
+                                        [RLX_WIRE_NVLINK] = "NVLink",
+                                        [RLX_WIRE_PCIE] = "PCIe",
+                                        [RLX_WIRE_HOST] = "host memory"};
+    const rlx_gpu_wiring *wiring = &gpu->planner.topology.layout.gpus;
+    *paths = (rlxGpuPaths_t){sizeof *paths, gpu->multicast.is_on ? NULL : gpu->multicast.why_not,
+                             gpu->gpudirect.is_on ? NULL : gpu->gpudirect.why_not,
+                             wires[wiring->ring.kind], wires[wiring->any.kind]};
 }

@@ -3,6 +3,7 @@
 
 #include "device/launch.h"
 #include "host/gpu/gpu.h"
+#include "transport/gpu/exports.h"
 #include "transport/gpu/link.h"
 #include "transport/gpu/proxy.h"
 
@@ -12,6 +13,17 @@ typedef struct {
     double since;
     bool warned;
 } rlx_signal_timer;
+
+/* A path that has to prove itself at init. All ranks agree on it. */
+typedef struct {
+    bool is_on;
+    char why_not[RLX_MESSAGE_BYTES];
+} rlx_gpu_option;
+
+typedef struct {
+    uint64_t number;
+    rlx_gpu_region region;
+} rlx_gpu_window;
 
 struct rlx_gpu_path {
     rlx_comm_core *core;
@@ -25,6 +37,9 @@ struct rlx_gpu_path {
     bool is_suspended;
     rlx_pinned control;
     rlx_gpu_region heap[RLX_MAX_SEGMENTS];
+    RLX_VECTOR(rlx_gpu_window) windows;
+    rlx_gpu_exports exports; /* only in a clique that has several processes, or multicast */
+    rlx_gpu_option multicast, gpudirect;
 
     rlx_signal_timer signal_timer;
     atomic_int drainers;      /* threads in rlx_gpu_drain() */
@@ -57,6 +72,21 @@ rlxResult_t rlx_gpu_wait_for_kernels(rlx_gpu_path *gpu);
 rlxResult_t rlx_gpu_open_arenas(rlx_gpu_path *gpu);
 rlxResult_t rlx_gpu_open_fifo(rlx_gpu_path *gpu);
 rlxResult_t rlx_gpu_install_links(rlx_gpu_path *gpu);
+
+/* Collective: runs `change` with the rank's context current, on all ranks or on none. */
+rlxResult_t rlx_gpu_in_context(rlx_gpu_path *gpu, rlxResult_t (*change)(rlx_gpu_path *));
+
+/* These three are collective too, need the context, and fail on all ranks if they do on one. The
+ * last gives a clique's region of virtual memory a multicast object. */
+rlxResult_t rlx_gpu_prove_multicast(rlx_gpu_path *gpu);
+rlxResult_t rlx_gpu_prove_gpudirect(rlx_gpu_path *gpu);
+rlxResult_t rlx_gpu_bind_region(rlx_gpu_path *gpu, rlx_gpu_region *region);
+
+static inline uint32_t rlx_gpu_heap_row(size_t segment) { return 1 + segment; }
+
+/* Whether the address lies in memory from rlxMemAlloc(), which every peer GPU in this process may
+ * use. If so, it gives the allocation. */
+bool rlx_gpu_find_allocation(uint64_t at, CUdeviceptr *start, size_t *bytes);
 
 /* Fails if a mappable peer's part of the region, which messages call `what`, is not mapped. */
 rlxResult_t rlx_gpu_check_mapped(rlx_gpu_path *gpu, const rlx_gpu_region *region, const char *what);

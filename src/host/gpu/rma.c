@@ -20,20 +20,6 @@ typedef struct {
 _Static_assert(sizeof(rlx_gpu_transfer) <= sizeof((rlx_signal_args *)0)->request,
                "a kernel carries the request");
 
-bool rlx_gpu_maps_all(rlx_gpu_path *gpu)
-{
-    return gpu->core->team.layout.nodes == 1 && gpu->planner.topology.fabric == RLX_FABRIC_GPU_PEER;
-}
-
-uint64_t rlx_gpu_map(rlx_gpu_path *gpu, rlx_sym_address address)
-{
-    if (address.segment == RLX_WINDOW_SEGMENT || rlx_team_is_remote(&gpu->core->team, address.rank))
-        return 0;
-    const CUdeviceptr base =
-        gpu->heap[address.segment].mapped[rlx_layout_local(&gpu->core->team.layout, address.rank)];
-    return base ? base + address.offset : 0;
-}
-
 rlxResult_t rlx_gpu_open_bounce_buffer(rlx_gpu_path *gpu)
 {
     rlx_pinned *memory = &gpu->bounce_buffer;
@@ -41,12 +27,6 @@ rlxResult_t rlx_gpu_open_bounce_buffer(rlx_gpu_path *gpu)
         return rlxSuccess;
     return rlx_pinned_open_private(memory, sizeof(bounce_buffer) + PIECE_BYTES,
                                    &gpu->core->team.placement);
-}
-
-rlxResult_t rlx_gpu_open_relay(rlx_gpu_path *gpu)
-{
-    RLX_TRY(rlx_driver_begin_setup(gpu->core->binding.context));
-    return rlx_driver_end_setup(rlx_gpu_open_bounce_buffer(gpu));
 }
 
 /* On the origin's stream */

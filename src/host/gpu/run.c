@@ -47,19 +47,35 @@ static unsigned first_channel(const rlx_task *task)
                                  team->nranks, task->op.chunking.channels);
 }
 
+/* Returns whether all peers can use the buffer in place. */
+static bool share_buffer(const fusion *b, rlx_gpu_path *gpu, uint64_t at, uint64_t bytes,
+                         uint8_t *region, uint32_t *row)
+{
+    const bool is_mapped = *region >= gpu->clique_first_mapped_region;
+    if (*region >= RLX_REGION_HEAP)
+        *row = gpu->multicast.is_on ? rlx_gpu_heap_row(*region - RLX_REGION_HEAP) : 0;
+    else if (rlx_gpu_exports_are_open(&gpu->exports) && gpu->memory->zero_copy &&
+             (*row = rlx_gpu_exports_find(&gpu->exports, at, bytes, b->capture, b->streams[0])))
+        *region = RLX_REGION_EXPORTED;
+    return is_mapped || *row;
+}
+
 /* The symmetric kernel needs the buffers that peers touch: an input that is reduced, and an output
  * that is gathered. */
-static void share_with_clique(rlx_operation *op, unsigned first_mapped_region)
+static void share_with_clique(const fusion *b, rlx_task *task)
 {
+    rlx_operation *op = &task->op;
     const bool input = op->chunking.flags & RLX_CHUNKING_SEND_HAS_ALL,
                output = op->chunking.flags & RLX_CHUNKING_RECV_HAS_ALL;
-    if ((!input || op->send_region >= first_mapped_region) &&
-        (!output || op->recv_region >= first_mapped_region))
+    if ((!input || share_buffer(b, task->gpu, op->send, task->reach.send, &op->send_region,
+                                &op->rows.send)) &&
+        (!output ||
+         share_buffer(b, task->gpu, op->recv, task->reach.recv, &op->recv_region, &op->rows.recv)))
         op->chunking.zero_copy_flags =
             (input ? RLX_STEP_INPUT_BY_REF : 0) | (output ? RLX_STEP_OUTPUT_BY_REF : 0);
 }
 
-static rlxResult_t encode(rlx_gpu_path *gpu, rlx_task *tasks, size_t count)
+static rlxResult_t encode(const fusion *b, rlx_gpu_path *gpu, rlx_task *tasks, size_t count)
 {
     rlx_gpu_status *status = rlx_gpu_status_of(&gpu->core->node, gpu->core->node.local_rank);
     /* A chunk that goes as packets is never sent by reference. */
@@ -75,7 +91,7 @@ static rlxResult_t encode(rlx_gpu_path *gpu, rlx_task *tasks, size_t count)
         if (task->kind == RLX_SEND && !status->has_sent)
             __atomic_store_n(&status->has_sent, true, __ATOMIC_SEQ_CST);
         if (task->op.chunking.kernel == RLX_KERNEL_PIPELINED)
-            share_with_clique(&task->op, gpu->clique_first_mapped_region);
+            share_with_clique(b, task);
         const rlx_gpu_call call = {&task->op,           task->schedule,
                                    task->blocks,        rlx_task_queue(task),
                                    first_channel(task), task->reach};
@@ -220,7 +236,7 @@ static rlxResult_t encode_fusion(const fusion *b, rlx_task *tasks, size_t count)
 {
     for (size_t i = 0; i < b->nmembers; i++) {
         RLX_TRY(check_queues(b, b->members[i].gpu, tasks, count));
-        RLX_TRY(encode(b->members[i].gpu, tasks, count));
+        RLX_TRY(encode(b, b->members[i].gpu, tasks, count));
     }
     return rlxSuccess;
 }

@@ -7,12 +7,13 @@
 
 static rlxResult_t release_buffers(rlx_gpu_path *gpu)
 {
-    rlx_resource *fifo = gpu->fifo.memory.memory;
+    rlx_resource *fifo = gpu->fifo.memory.memory, *direct = gpu->fifo.direct.memory;
     rlx_proxy_detach(&gpu->proxy);
-    gpu->fifo.memory.memory = NULL;
+    gpu->fifo.memory.memory = gpu->fifo.direct.memory = NULL;
     rlx_proxy_fifo_close(&gpu->fifo);
     gpu->fifo = (rlx_proxy_fifo){0};
     rlx_resource_release(fifo);
+    rlx_resource_release(direct);
 
     rlx_pool_release_if_unused(&gpu->runner.pool);
     gpu->is_suspended = true;
@@ -61,18 +62,8 @@ static rlxResult_t resume(rlx_gpu_path *gpu)
     return rlxSuccess;
 }
 
-static rlxResult_t in_context(rlx_gpu_path *gpu, rlxResult_t (*change)(rlx_gpu_path *))
-{
-    const rlxResult_t entered = rlx_driver_begin_setup(gpu->core->binding.context);
-    const rlxResult_t result =
-        rlx_bootstrap_agree(&gpu->core->bootstrap, "entering the GPU's context", entered);
-    if (entered != rlxSuccess)
-        return result;
-    return rlx_driver_end_setup(result == rlxSuccess ? change(gpu) : result);
-}
-
-rlxResult_t rlx_gpu_suspend(rlx_gpu_path *gpu) { return in_context(gpu, suspend); }
-rlxResult_t rlx_gpu_resume(rlx_gpu_path *gpu) { return in_context(gpu, resume); }
+rlxResult_t rlx_gpu_suspend(rlx_gpu_path *gpu) { return rlx_gpu_in_context(gpu, suspend); }
+rlxResult_t rlx_gpu_resume(rlx_gpu_path *gpu) { return rlx_gpu_in_context(gpu, resume); }
 
 static uint64_t own_bytes(const rlx_gpu_path *gpu, const rlx_gpu_region *region)
 {
@@ -83,6 +74,8 @@ static uint64_t own_bytes(const rlx_gpu_path *gpu, const rlx_gpu_region *region)
 void rlx_gpu_count_memory(rlx_gpu_path *gpu, uint64_t *suspendable, uint64_t *persistent)
 {
     *suspendable = own_bytes(gpu, &gpu->links.arenas);
+    if (gpu->fifo.direct.memory)
+        *suspendable += gpu->fifo.direct.memory->bytes;
     *persistent = gpu->runner.memory->bytes + own_bytes(gpu, &gpu->links.inboxes);
     for (size_t i = 0; i < RLX_MAX_SEGMENTS; i++)
         *persistent += own_bytes(gpu, &gpu->heap[i]);

@@ -15,6 +15,8 @@ static void add_channel_traffic(rlx_gpu_path *gpu, const rlx_gpu_link *table, rl
         t->link = rlx_gpu_link_kind(&gpu->peers, local_rank);
         t->bytes_received += table[i].bytes;
         t->bytes_sent += table[count + i].bytes;
+        if (!gpu->peers.mappable[local_rank])
+            t->bytes_staged = t->bytes_sent + t->bytes_received;
         t->slots_received += table[i].next - rlx_first_slot(local_rank, node->local_rank);
         t->slots_sent += table[count + i].next - rlx_first_slot(node->local_rank, local_rank);
     }

@@ -97,20 +97,21 @@ rlxResult_t rlx_memory_allocate_local(rlx_memory *memory, size_t bytes, uint64_t
     return result;
 }
 
-rlxResult_t rlx_memory_register(rlx_memory *memory, uint64_t at, uint64_t bytes, void **handle)
+rlxResult_t rlx_memory_register(rlx_memory *memory, uint64_t at, uint64_t bytes, void *exported,
+                                void **handle)
 {
     rlx_registration *r = malloc(sizeof *r);
     if (!r)
         return RLX_NO_MEMORY("a registration");
     pthread_mutex_lock(&memory->lock);
-    *r = (rlx_registration){at, bytes, memory->registrations};
+    *r = (rlx_registration){at, bytes, exported, memory->registrations};
     *handle = memory->registrations = r;
     atomic_fetch_add(&memory->registrations_made, 1);
     pthread_mutex_unlock(&memory->lock);
     return rlxSuccess;
 }
 
-bool rlx_memory_deregister(rlx_memory *memory, void *handle)
+bool rlx_memory_deregister(rlx_memory *memory, void *handle, void **exported)
 {
     pthread_mutex_lock(&memory->lock);
     rlx_registration **link = &memory->registrations;
@@ -118,6 +119,7 @@ bool rlx_memory_deregister(rlx_memory *memory, void *handle)
         link = &(*link)->next;
     rlx_registration *found = *link;
     const bool is_known = found;
+    *exported = found ? found->exported : NULL;
     if (found)
         *link = found->next;
     pthread_mutex_unlock(&memory->lock);

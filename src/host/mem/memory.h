@@ -14,6 +14,7 @@
 
 typedef struct rlx_registration {
     uint64_t at, bytes;
+    void *exported; /* the GPU path's, or NULL */
     struct rlx_registration *next;
 } rlx_registration;
 
@@ -49,8 +50,9 @@ void *rlx_memory_take(rlx_memory *memory, rlxMemKind_t kind, rlx_allocation plac
 rlxResult_t rlx_memory_allocate_local(rlx_memory *memory, size_t bytes, uint64_t limit,
                                       rlxResult_t (*on_growth)(void *user), void *user, void **ptr);
 
-rlxResult_t rlx_memory_register(rlx_memory *memory, uint64_t at, uint64_t bytes, void **handle);
-bool rlx_memory_deregister(rlx_memory *memory, void *handle);
+rlxResult_t rlx_memory_register(rlx_memory *memory, uint64_t at, uint64_t bytes, void *exported,
+                                void **handle);
+bool rlx_memory_deregister(rlx_memory *memory, void *handle, void **exported);
 bool rlx_memory_is_registered(rlx_memory *memory, uint64_t at, uint64_t bytes);
 
 /* The region in which peers could read a buffer in place. `ordinary` device memory is the kind that

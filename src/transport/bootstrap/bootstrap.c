@@ -125,12 +125,29 @@ void rlx_bootstrap_ready(rlx_bootstrap *b)
     rlx_tree_end_init(b, NULL);
 }
 
-rlxResult_t rlx_bootstrap_share_fd(rlx_bootstrap *b, int *fd)
+rlxResult_t rlx_bootstrap_all(rlx_bootstrap *b, bool *holds)
 {
+    bool *each;
+    RLX_TRY(rlx_bootstrap_allgather(b, holds, sizeof *holds, &each));
+    for (int rank = 0; rank < b->nranks; rank++)
+        *holds &= each[rank];
+    free(each);
+    return rlxSuccess;
+}
+
+rlxResult_t rlx_bootstrap_share_fd(rlx_bootstrap *b, int root, int *fd)
+{
+    int source = RLX_PARENT;
     RLX_TRY(check_open(b));
-    if (b->rank > 0)
-        RLX_TRY(rlx_tree_receive_fd(b, fd));
+    for (int i = 0; i < b->nchildren; i++)
+        if (root >= rlx_tree_neighbour(b, i) && root < rlx_tree_neighbour(b, i) + (1 << i))
+            source = i;
+    if (b->rank != root)
+        RLX_TRY(rlx_tree_receive_fd(b, source, fd));
+    if (b->rank > 0 && (b->rank == root || source != RLX_PARENT))
+        RLX_TRY(rlx_tree_send_fd(b, RLX_PARENT, *fd));
     for (int i = b->nchildren - 1; i >= 0; i--)
-        RLX_TRY(rlx_tree_send_fd(b, i, *fd));
+        if (i != source)
+            RLX_TRY(rlx_tree_send_fd(b, i, *fd));
     return rlxSuccess;
 }

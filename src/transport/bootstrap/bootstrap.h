@@ -117,5 +117,8 @@ rlxResult_t rlx_bootstrap_allgather(rlx_bootstrap *b, const void *mine, size_t b
  * names the step, in a few words that are compared among the ranks. */
 rlxResult_t rlx_bootstrap_agree(rlx_bootstrap *b, const char *stage, rlxResult_t mine);
 
-/* Gives every rank a copy of rank 0's descriptor. All must be on one node. */
-rlxResult_t rlx_bootstrap_share_fd(rlx_bootstrap *b, int *fd);
+/* Leaves `*holds` true only if it is true on all ranks. */
+rlxResult_t rlx_bootstrap_all(rlx_bootstrap *b, bool *holds);
+
+/* Gives every rank a copy of the descriptor that `root` has. All must be on one node. */
+rlxResult_t rlx_bootstrap_share_fd(rlx_bootstrap *b, int root, int *fd);

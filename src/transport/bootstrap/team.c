@@ -124,7 +124,7 @@ static rlxResult_t read_all(rlx_team *team, const rank_info *infos, const rlx_se
     return rlxSuccess;
 }
 
-static void log_route(const rlx_team *team, rlxMemKind_t kind)
+void rlx_team_log_route(const rlx_team *team, rlxMemKind_t kind)
 {
     const rlx_layout *route = &team->routes[kind];
     const int node = route->node_of[team->rank], size = rlx_layout_size(route, node);
@@ -148,8 +148,8 @@ static rlxResult_t make_routes(rlx_team *team, const int *parts)
         for (int rank = 0; parts && rank < team->nranks; rank++)
             keys[rank] = parts[2 * rank + kind];
         result = rlx_layout_reorder(&team->routes[kind], &team->layout, keys);
-        if (result == rlxSuccess && parts && (kind == rlxMemHost || team->all_have_gpus))
-            log_route(team, kind);
+        if (result == rlxSuccess && parts && kind == rlxMemHost)
+            rlx_team_log_route(team, kind);
     }
     free(keys);
     return result;

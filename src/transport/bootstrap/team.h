@@ -15,7 +15,8 @@ typedef struct {
     uint64_t identity; /* random, and the same on all ranks */
     rlx_layout layout;
     /* For algorithms, by rlxMemKind_t: the layout with neighbours in a machine side by side, and
-     * the nodes in the order of their cables. */
+     * the nodes in the order of their cables. The GPU path's init then orders its ranks by NVLink.
+     */
     rlx_layout routes[2];
     rlx_placement placement; /* this rank's */
     int crowding;            /* ranks for each core on the most crowded node, rounded up */
@@ -31,6 +32,8 @@ typedef struct {
 rlxResult_t rlx_team_open(rlx_team *team, rlx_bootstrap *b, const rlx_settings *settings,
                           int64_t gpu_pci);
 void rlx_team_close(rlx_team *team);
+
+void rlx_team_log_route(const rlx_team *team, rlxMemKind_t kind);
 
 static inline const char *rlx_team_host(const rlx_team *team, int rank)
 {

@@ -464,17 +464,17 @@ rlxResult_t rlx_tree_send_fd(rlx_bootstrap *b, int to, int passed)
     rlx_tree_timers timers = {0};
     int errnum;
     RLX_TRY(send_frame(b, to, (rlx_frame){RLX_FRAME_FD, 0, 1}, "", 0));
-    while ((errnum = rlx_socket_send_fd(b->children[to], passed, 0)) == ETIMEDOUT)
+    while ((errnum = rlx_socket_send_fd(socket_of(b, to), passed, 0)) == ETIMEDOUT)
         RLX_TRY(await(b, to, POLLOUT, NULL, &timers));
     return errnum ? lose(b, to, NULL, errnum) : rlxSuccess;
 }
 
-rlxResult_t rlx_tree_receive_fd(rlx_bootstrap *b, int *passed)
+rlxResult_t rlx_tree_receive_fd(rlx_bootstrap *b, int from, int *passed)
 {
     rlx_tree_timers timers = {0};
     int errnum;
-    RLX_TRY(expect(b, RLX_PARENT, NULL, &timers, (rlx_frame){RLX_FRAME_FD, 0, 1}));
-    while ((errnum = rlx_socket_receive_fd(b->parent, passed, 0)) == ETIMEDOUT)
-        RLX_TRY(await(b, RLX_PARENT, POLLIN, NULL, &timers));
-    return errnum ? lose(b, RLX_PARENT, NULL, errnum) : rlxSuccess;
+    RLX_TRY(expect(b, from, NULL, &timers, (rlx_frame){RLX_FRAME_FD, 0, 1}));
+    while ((errnum = rlx_socket_receive_fd(socket_of(b, from), passed, 0)) == ETIMEDOUT)
+        RLX_TRY(await(b, from, POLLIN, NULL, &timers));
+    return errnum ? lose(b, from, NULL, errnum) : rlxSuccess;
 }

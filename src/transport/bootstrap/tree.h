@@ -64,7 +64,7 @@ rlxResult_t rlx_tree_send(rlx_bootstrap *b, int to, const void *data, size_t byt
 rlxResult_t rlx_tree_receive(rlx_bootstrap *b, int from, rlx_listener *listener, void *data,
                              size_t bytes);
 rlxResult_t rlx_tree_send_fd(rlx_bootstrap *b, int to, int passed);
-rlxResult_t rlx_tree_receive_fd(rlx_bootstrap *b, int *passed);
+rlxResult_t rlx_tree_receive_fd(rlx_bootstrap *b, int from, int *passed);
 rlxResult_t rlx_tree_agree(rlx_bootstrap *b, rlx_listener *listener, const char *stage,
                            rlxResult_t mine);
 

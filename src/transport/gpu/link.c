@@ -119,7 +119,8 @@ rlx_clique rlx_gpu_links_describe_clique(const rlx_gpu_links *links, const rlx_g
                          .inbox_bytes = g->inbox_bytes,
                          .peer_stride = each * g->channels,
                          .channel_stride = each,
-                         .stage_bytes = g->stage_bytes};
+                         .stage_bytes = g->stage_bytes,
+                         .has_multicast = g->has_multicast};
     *first_mapped_region = RLX_REGION_PRIVATE;
     for (int i = 0; i < n; i++) {
         clique.outboxes[i] = links->inboxes.mapped[(me + 1 + i) % n] + me * inbox_stride(g);

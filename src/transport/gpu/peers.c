@@ -1,6 +1,7 @@
 #include "transport/gpu/peers.h"
 
 #include "base/log.h"
+#include "device/virtual.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -67,6 +68,7 @@ rlxResult_t rlx_gpu_peers_open(rlx_gpu_peers *peers, rlx_bootstrap *b, const rlx
                                CUdevice device, rlx_gpu_info mine)
 {
     *peers = (rlx_gpu_peers){.node = node, .mappable = calloc(node->nlocal, sizeof(bool))};
+    mine.device = device;
     mine.visible_gpus = rlx_driver_devices(NULL);
     RLX_TRY(rlx_bootstrap_agree(b, "finding the GPUs",
                                 peers->mappable ? RLX_CU(DeviceGetUuid, &mine.uuid, device)
@@ -98,6 +100,24 @@ rlxResult_t rlx_gpu_peers_reconcile(rlx_gpu_peers *peers, rlx_bootstrap *b, bool
     }
     free(matrix);
     return rlxSuccess;
+}
+
+bool rlx_gpu_peers_take_virtual(const rlx_gpu_peers *peers)
+{
+    CUdevice device;
+    for (int rank = 0; rank < peers->node->nlocal; rank++)
+        if (peers->mappable[rank] && !find_gpu(&peers->infos[rank].uuid, &device))
+            return false;
+    return rlx_virtual_is_supported();
+}
+
+bool rlx_gpu_peers_share_a_gpu(const rlx_gpu_peers *peers)
+{
+    for (int rank = 0; rank < peers->node->nlocal; rank++)
+        for (int other = 0; other < rank; other++)
+            if (same_gpu(&peers->infos[rank], &peers->infos[other]))
+                return true;
+    return false;
 }
 
 /* Blocks wait for their peers', so all that share a GPU must fit on it together. Half of it is left

@@ -7,7 +7,8 @@
 
 typedef struct {
     CUuuid uuid;
-    CUcontext context; /* meaningful only in that rank's process */
+    CUcontext context; /* this and the next are meaningful only in that rank's process */
+    CUdevice device;
     int resident_blocks, max_blocks;
     int p2p_disable;
     int visible_gpus;
@@ -32,6 +33,13 @@ static inline void rlx_gpu_peers_exclude(rlx_gpu_peers *peers, int local_rank)
 
 /* Collective: leaves a pair mappable only if both ranks find it so. Says whether all pairs are. */
 rlxResult_t rlx_gpu_peers_reconcile(rlx_gpu_peers *peers, rlx_bootstrap *b, bool *all_mappable);
+
+/* Whether this rank can have virtual memory, and map that of its mappable peers. The driver may
+ * refuse that of a GPU which the process cannot see. */
+bool rlx_gpu_peers_take_virtual(const rlx_gpu_peers *peers);
+
+/* Whether two of the node's ranks are on one GPU. */
+bool rlx_gpu_peers_share_a_gpu(const rlx_gpu_peers *peers);
 
 /* The blocks that each rank may use; the same figure on all the node's ranks. */
 int rlx_gpu_peers_channels(const rlx_gpu_peers *peers);

@@ -73,10 +73,21 @@ static void write_header(_Atomic uint64_t *words, uint64_t number, const uint64_
     atomic_store_explicit(words, flag | (uint32_t)values[0], memory_order_release);
 }
 
-static rlxResult_t send_slot(rlx_proxy_fifo *f, unsigned channel, size_t at, const uint64_t *header,
-                             rlx_outbox_slot *slot)
+static bool lies_on_device(const rlx_proxy_fifo *f, size_t bytes)
+{
+    return f->direct.memory && bytes > RLX_MOST_PINNED_SLICE;
+}
+
+static rlxResult_t send_slot(rlx_proxy_fifo *f, unsigned channel, size_t number,
+                             const uint64_t *header)
 {
     rlx_net_transport *net = &f->transport;
+    rlx_outbox_slot *slot = &f->channels[channel].outbox[number];
+    const size_t at = outbox_at(f, channel, number), bytes = (uint32_t)header[REF];
+    const rlxNetBuffer_t slice =
+        lies_on_device(f, bytes)
+            ? rlx_gpudirect_outbox_slot(&f->direct, channel, number, bytes)
+            : (rlxNetBuffer_t){bytes_at(f, at + RLX_LINE), bytes, f->region, NULL};
     slot->nrequests = header[REF] >> 32;
     for (unsigned i = 0; i < slot->nrequests; i++) {
         const uint64_t index =
@@ -84,8 +95,6 @@ static rlxResult_t send_slot(rlx_proxy_fifo *f, unsigned channel, size_t at, con
         rlx_net_link *link =
             rlx_net_find_link(net, (int)(index / RLX_LINK_CLASSES),
                               channel * RLX_LINK_CLASSES + index % RLX_LINK_CLASSES);
-        const rlxNetBuffer_t slice = {bytes_at(f, at + RLX_LINE), (uint32_t)header[REF], f->region,
-                                      NULL};
         rlx_net_request *request = link ? rlx_net_new_request(net, slice, &slot->unsent) : NULL;
         if (!request ||
             (link->finished == link->next_out && !RLX_PUSH(f->channels[channel].unsafe, link)))
@@ -93,6 +102,7 @@ static rlxResult_t send_slot(rlx_proxy_fifo *f, unsigned channel, size_t at, con
         request->header.signature = (rlx_signature){header[BYTES], header[CALL]};
         request->header.scalar = header[SCALAR];
         slot->requests[i] = request;
+        link->peer->traffic.bytes_staged += lies_on_device(f, bytes) ? 0 : bytes;
         RLX_TRY(rlx_net_send(net, link, request));
     }
     return rlxSuccess;
@@ -121,7 +131,7 @@ static rlxResult_t poll_outbox(rlx_proxy_fifo *f, unsigned channel, bool *moved)
         const size_t index = c->taken % RLX_OUTBOX_SLOTS, at = outbox_at(f, channel, index);
         if (!read_header(word_at(f, at), c->taken, header))
             break;
-        RLX_TRY(send_slot(f, channel, at, header, &c->outbox[index]));
+        RLX_TRY(send_slot(f, channel, index, header));
     }
     while (c->returned < c->taken && !c->outbox[c->returned % RLX_OUTBOX_SLOTS].unsent) {
         /* Released for the kernel's has_credit(). */
@@ -153,13 +163,16 @@ static void publish_safe_slot(rlx_proxy_fifo *f, unsigned channel)
                  rlx_wait_word(is_send ? RLX_WAIT_SEND : RLX_WAIT_COLLECTIVE, link->peer->rank));
 }
 
+/* With GPUDirect, the kernel's credit also waits for the receiver's clear to send. */
 static void on_finished(void *user, rlx_net_link *link)
 {
-    rlx_proxy_fifo_channel *c = &((rlx_proxy_fifo *)user)->channels[channel_of(link)];
+    rlx_proxy_fifo *f = user;
+    rlx_proxy_fifo_channel *c = &f->channels[channel_of(link)];
+    const uint64_t cleared = f->direct.memory ? link->clear_until - f->geometry.depth : UINT64_MAX;
     for (size_t i = 0; link->finished == link->next_out && i < c->unsafe.count; i++)
         if (c->unsafe.at[i] == link)
             c->unsafe.at[i] = c->unsafe.at[--c->unsafe.count];
-    atomic_store_explicit(cell_word(user, link, RLX_CELL_FINISHED), link->finished,
+    atomic_store_explicit(cell_word(f, link, RLX_CELL_FINISHED), rlx_min(link->finished, cleared),
                           memory_order_release);
 }
 
@@ -193,22 +206,48 @@ static void post_inbox_slot(void *user, rlx_net_link *link)
     }
 }
 
-static bool deliver(rlx_proxy_fifo *f, rlx_net_link *link)
+static rlxNetBuffer_t place_slice(void *user, rlx_net_link *link, uint64_t number, size_t bytes)
+{
+    rlx_proxy_fifo *f = user;
+    const rlx_gpudirect_slice slice = {0, bytes, cell_word(f, link, RLX_CELL_RETURNED), number};
+    return lies_on_device(f, bytes) ? rlx_gpudirect_place(&f->direct, channel_of(link), slice)
+                                    : (rlxNetBuffer_t){0};
+}
+
+/* Returns the GPU's address for the slice, or 0 if the inbox has no slot free. */
+static uint64_t stage(rlx_proxy_fifo *f, rlx_net_link *link, const rlxNetBuffer_t *slice)
+{
+    post_inbox_slot(f, link);
+    char *slot = rlx_net_posted_receive(link);
+    if (!slot)
+        return 0;
+    if (slice->data != slot)
+        memcpy(slot, slice->data, slice->bytes);
+    link->peer->traffic.bytes_staged += slice->bytes;
+    return f->memory.device + (slot - bytes_at(f, 0));
+}
+
+/* One flush covers all the slices that had arrived before it. */
+static rlxResult_t deliver(rlx_proxy_fifo *f, rlx_net_link *link, bool *has_flushed, bool *moved)
 {
     const rlx_net_request *request = is_wanted(f, link) ? rlx_net_peek(&f->transport, link) : NULL;
-    if (request)
-        post_inbox_slot(f, link);
-    char *slot = rlx_net_posted_receive(link);
-    if (!request || !slot)
-        return false;
-    if (request->buffer.data != slot)
-        memcpy(slot, request->buffer.data, request->buffer.bytes);
+    if (!request)
+        return rlxSuccess;
+    const bool on_device = rlx_gpudirect_holds(&f->direct, &request->buffer);
+    const uint64_t at =
+        on_device ? (uint64_t)request->buffer.data : stage(f, link, &request->buffer);
+    if (!at)
+        return rlxSuccess;
+    if (on_device && !*has_flushed)
+        RLX_TRY(rlx_gpudirect_flush(&f->direct));
+    *has_flushed |= on_device;
     const uint64_t header[HEADER_VALUES] = {request->header.signature.bytes,
                                             request->header.signature.call, request->header.scalar,
-                                            f->memory.device + (slot - bytes_at(f, 0))};
+                                            at};
     write_header(cell_word(f, link, 0), link->next_in, header);
     rlx_net_consume(&f->transport, link);
-    return true;
+    *moved = true;
+    return rlxSuccess;
 }
 
 /* A kernel may want a slice from a rank that left before it had a link here. Creating that link
@@ -229,15 +268,17 @@ static void find_departed(rlx_proxy_fifo *f)
     }
 }
 
-static void poll_inboxes(rlx_proxy_fifo *f, bool *moved)
+static rlxResult_t poll_inboxes(rlx_proxy_fifo *f, bool *moved)
 {
+    bool has_flushed = false;
     if (rlx_node_count_left(f->transport.node))
         find_departed(f);
     for (rlx_net_link *link = rlx_net_take_events(&f->transport); link;) {
-        *moved |= deliver(f, link);
+        RLX_TRY(deliver(f, link, &has_flushed, moved));
         link = rlx_net_next_event(&f->transport, link,
                                   rlx_net_link_has_events(link) || link->peer->lost);
     }
+    return rlxSuccess;
 }
 
 rlxResult_t rlx_proxy_fifo_poll(rlx_proxy_fifo *f, bool *moved)
@@ -245,19 +286,22 @@ rlxResult_t rlx_proxy_fifo_poll(rlx_proxy_fifo *f, bool *moved)
     for (unsigned channel = 0; channel < f->geometry.channels; channel++)
         RLX_TRY(poll_outbox(f, channel, moved));
     RLX_TRY(rlx_net_progress(&f->transport, moved));
-    poll_inboxes(f, moved);
+    RLX_TRY(poll_inboxes(f, moved));
     for (unsigned channel = 0; channel < f->geometry.channels; channel++)
         publish_safe_slot(f, channel);
     return rlx_net_flush(&f->transport);
 }
 
 rlxResult_t rlx_proxy_fifo_open(rlx_proxy_fifo *f, rlx_bootstrap *b, const rlx_node *node,
-                                const rlx_settings *settings, const rlx_geometry *geometry)
+                                const rlx_settings *settings, const rlx_geometry *geometry,
+                                bool has_gpudirect)
 {
     f->geometry = *geometry;
+    if (has_gpudirect)
+        rlx_net_use_device_memory(&f->transport);
     f->channel_bytes = cell_at(f, 0, (size_t)node->team->nranks * RLX_LINK_CLASSES);
     RLX_TRY(rlx_net_open(&f->transport, b, node, settings, geometry));
-    rlx_net_set_hooks(&f->transport, (rlx_net_hooks){post_inbox_slot, on_finished, f});
+    rlx_net_set_hooks(&f->transport, (rlx_net_hooks){post_inbox_slot, on_finished, f, place_slice});
     f->channels = calloc(geometry->channels, sizeof *f->channels);
     if (!f->channels)
         return RLX_NO_MEMORY("GPU links to other nodes");
@@ -265,13 +309,15 @@ rlxResult_t rlx_proxy_fifo_open(rlx_proxy_fifo *f, rlx_bootstrap *b, const rlx_n
         f->channels[i].taken = f->channels[i].returned = RLX_FIRST_NET_SLOT;
     RLX_TRY(rlx_pinned_open_private(&f->memory, geometry->channels * f->channel_bytes,
                                     &node->team->placement));
-    return rlx_net_register(&f->transport, f->memory.host, f->memory.bytes, &f->region);
+    RLX_TRY(rlx_net_register(&f->transport, f->memory.host, f->memory.bytes, &f->region));
+    return has_gpudirect ? rlx_gpudirect_open(&f->direct, &f->transport, geometry) : rlxSuccess;
 }
 
 void rlx_proxy_fifo_close(rlx_proxy_fifo *f)
 {
     rlx_net_close(&f->transport);
     rlx_pinned_close(&f->memory);
+    rlx_gpudirect_close(&f->direct);
     for (unsigned i = 0; f->channels && i < f->geometry.channels; i++)
         free((void *)f->channels[i].unsafe.at);
     free(f->channels);
@@ -289,7 +335,14 @@ void rlx_proxy_fifo_describe(const rlx_proxy_fifo *f, unsigned channel, rlx_gpu_
         table[i] = (rlx_gpu_link){cell, cell + RLX_CELL_RETURNED, first, .returned = first};
         table[count + i] = (rlx_gpu_link){0, cell + RLX_CELL_FINISHED, first, .returned = first};
     }
-    table[count + (size_t)team->rank * RLX_LINK_CLASSES] =
-        (rlx_gpu_link){base + outbox_at(f, channel, 0), base + channel * f->channel_bytes, first,
-                       first, .stride = outbox_stride(f)};
+    table[count + (size_t)team->rank * RLX_LINK_CLASSES] = (rlx_gpu_link){
+        base + outbox_at(f, channel, 0),
+        base + channel * f->channel_bytes,
+        first,
+        first,
+        .stride = outbox_stride(f),
+        .bulk_stride = payload_bytes(f),
+        .bulk = f->direct.memory
+                    ? (uint64_t)rlx_gpudirect_outbox_slot(&f->direct, channel, 0, 0).data
+                    : 0};
 }

@@ -3,12 +3,14 @@
  *
  * On each channel the kernel puts slices for any peer in one outbox, and they are sent from there.
  * When it wants a slice it says so in that link's cell, and gets it in a slot of the channel's
- * inbox. base/gpu_link.h has the layout. Apart from opening and closing, this makes no CUDA call. A
+ * inbox. base/gpu_link.h has the layout. With GPUDirect, all but small slices lie
+ * in device memory instead. Apart from that, opening and closing, this makes no CUDA call. A
  * slice is safe once it would arrive even if this process ended. */
 #pragma once
 
 #include "base/gpu_link.h"
 #include "base/vector.h"
+#include "transport/gpu/gpudirect.h"
 #include "transport/gpu/pinned.h"
 #include "transport/net/transport.h"
 
@@ -36,6 +38,7 @@ typedef struct {
     rlx_geometry geometry;
     rlx_pinned memory;
     void *region;
+    rlx_gpudirect direct;
     size_t channel_bytes;
     rlx_proxy_fifo_channel *channels;
     int last_checked; /* the last rank that was checked for having left */
@@ -44,7 +47,8 @@ typedef struct {
 /* Collective, with the rank's context current. A proxy FIFO of all zeros may be closed, and so may
  * one whose opening failed. It must not move in memory. */
 rlxResult_t rlx_proxy_fifo_open(rlx_proxy_fifo *f, rlx_bootstrap *b, const rlx_node *node,
-                                const rlx_settings *settings, const rlx_geometry *geometry);
+                                const rlx_settings *settings, const rlx_geometry *geometry,
+                                bool has_gpudirect);
 void rlx_proxy_fifo_close(rlx_proxy_fifo *f);
 
 /* Adds the links to other nodes, and the outbox, to one channel's table. */

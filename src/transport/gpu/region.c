@@ -6,6 +6,9 @@
 #include "base/progress_callbacks.h"
 #include "base/thread.h"
 #include "device/allocation.h"
+#include "device/sharing.h"
+#include "device/virtual.h"
+#include "transport/socket/socket.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -14,11 +17,12 @@
 #define LEAVE_GRACE_SECONDS 0.2
 #define SWEEP_PERIOD 0.1
 
+/* What a rank tells the others of its part. */
 typedef struct {
-    CUdeviceptr address;
-    size_t bytes;
-    CUipcMemHandle handle;
-    int exported;
+    uint64_t address, offset; /* of the part, and of that in its extent */
+    uint64_t id, extent_bytes;
+    uint64_t pieces; /* 0 if it cannot be shared */
+    uint64_t is_virtual;
 } part_info;
 
 /* A part of a communicator that this rank has left. It can be reused once all ranks have left, and
@@ -34,11 +38,10 @@ typedef struct retired_part {
 
 /* A mapping of another process's part. */
 typedef struct {
-    rlx_resource resource;
-    CUipcMemHandle handle;
+    rlx_import import;
     rlx_segment *control; /* where it is counted, while its release is deferred */
     int local_rank;
-} ipc_mapping;
+} part_mapping;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static retired_part *retired;
@@ -106,31 +109,38 @@ static void release_unmapped_parts(void)
     pthread_mutex_unlock(&lock);
 }
 
-static rlxResult_t allocate(rlx_gpu_region *region, const rlx_node *node, size_t bytes)
+static rlxResult_t make_lists(rlx_gpu_region *region, const rlx_node *node, size_t bytes)
 {
+    region->bytes = bytes;
     region->mapped = calloc(2 * (size_t)node->nlocal, sizeof *region->mapped);
     region->parts = calloc(node->nlocal, sizeof(rlx_resource *));
     if (!region->mapped || !region->parts)
         return RLX_NO_MEMORY("a list of GPU addresses");
     region->theirs = region->mapped + node->nlocal;
+    return rlxSuccess;
+}
 
+static rlxResult_t allocate(rlx_gpu_region *region, const rlx_node *node, size_t bytes,
+                            bool is_virtual)
+{
+    RLX_TRY(make_lists(region, node, bytes));
     rlx_resource wanted, **own = &region->parts[node->local_rank];
-    RLX_TRY(rlx_allocation_describe(rlx_round_up(bytes, RLX_GPU_PAGE), &wanted));
+    RLX_TRY(rlx_allocation_describe(rlx_round_up(bytes, RLX_GPU_PAGE), is_virtual, &wanted));
     *own = reuse_retired(&wanted);
     if (!*own) {
         release_unmapped_parts(); /* in case the GPU is full */
-        RLX_TRY(rlx_allocate_device(wanted.bytes, node->team->rank, own));
+        RLX_TRY(rlx_allocate_device(wanted.bytes, is_virtual, node->team->rank, own));
     }
     region->mapped[node->local_rank] = (*own)->device;
     return rlxSuccess;
 }
 
 rlxResult_t rlx_gpu_region_allocate(rlx_gpu_region *region, rlx_bootstrap *b,
-                                    const rlx_gpu_peers *peers, size_t bytes)
+                                    const rlx_gpu_peers *peers, size_t bytes, bool is_virtual)
 {
     const rlx_node *node = peers->node;
     const rlxResult_t result =
-        rlx_bootstrap_agree(b, "allocating GPU memory", allocate(region, node, bytes));
+        rlx_bootstrap_agree(b, "allocating GPU memory", allocate(region, node, bytes, is_virtual));
     if (result != rlxSuccess && region->parts && region->parts[node->local_rank]) {
         pthread_mutex_lock(&lock);
         rlx_resource_defer_release(give_up(region->parts[node->local_rank]));
@@ -142,14 +152,22 @@ rlxResult_t rlx_gpu_region_allocate(rlx_gpu_region *region, rlx_bootstrap *b,
     return result;
 }
 
-static atomic_int *import_count(const ipc_mapping *mapping)
+rlxResult_t rlx_gpu_region_borrow(rlx_gpu_region *region, rlx_bootstrap *b,
+                                  const rlx_gpu_peers *peers, uint64_t at, size_t bytes)
+{
+    RLX_TRY(rlx_bootstrap_agree(b, "listing GPU memory", make_lists(region, peers->node, bytes)));
+    region->mapped[peers->node->local_rank] = at;
+    return rlxSuccess;
+}
+
+static atomic_int *import_count(const part_mapping *mapping)
 {
     return &((rlx_control_segment *)mapping->control->base)
                 ->entries[mapping->local_rank]
                 .gpu_imports;
 }
 
-static void stop_counting(ipc_mapping *mapping)
+static void stop_counting(part_mapping *mapping)
 {
     atomic_fetch_sub(import_count(mapping), 1);
     rlx_segment_release(mapping->control);
@@ -157,67 +175,108 @@ static void stop_counting(ipc_mapping *mapping)
 
 static void close_import(rlx_resource *resource, bool alive)
 {
-    if (alive)
-        rlx_cu.IpcCloseMemHandle(resource->device);
-    stop_counting((ipc_mapping *)resource);
+    rlx_import_close(resource, alive);
+    stop_counting((part_mapping *)resource);
 }
 
-static bool has_same_handle(const rlx_resource *a, const rlx_resource *b)
+static bool is_same_import(const rlx_resource *a, const rlx_resource *b)
 {
-    return memcmp(&((const ipc_mapping *)a)->handle, &((const ipc_mapping *)b)->handle,
-                  sizeof(CUipcMemHandle)) == 0;
+    return ((const rlx_import *)a)->id == ((const rlx_import *)b)->id;
 }
 
-/* Returns NULL if the part cannot be opened. */
-static rlx_resource *open_import(const part_info *theirs)
+/* Gives a mapping of the part that is waiting for its release, or else an empty one, or NULL. */
+static rlx_resource *begin_import(const part_info *theirs)
 {
-    ipc_mapping wanted = {{.release = close_import, .bytes = theirs->bytes},
-                          .handle = theirs->handle};
-    if (!theirs->exported || rlx_context_get_current(&wanted.resource.context) != rlxSuccess)
+    part_mapping wanted = {
+        .import = {{.release = close_import, .bytes = theirs->extent_bytes}, .id = theirs->id}};
+    if (!theirs->pieces || rlx_context_get_current(&wanted.import.resource.context) != rlxSuccess)
         return NULL;
-    ipc_mapping *mapping = (ipc_mapping *)rlx_resource_reuse(&wanted.resource, has_same_handle);
-    if (mapping) {
+    part_mapping *mapping =
+        (part_mapping *)rlx_resource_reuse(&wanted.import.resource, is_same_import);
+    if (mapping)
         stop_counting(mapping);
-        return &mapping->resource;
+    else if ((mapping = malloc(sizeof *mapping)))
+        *mapping = wanted;
+    return (rlx_resource *)mapping;
+}
+
+/* Collective: each rank that has a piece with this index hands it to the others. */
+static rlxResult_t import_pieces(rlx_gpu_region *region, rlx_bootstrap *b, const rlx_extent *own,
+                                 size_t index)
+{
+    rlx_piece_handle mine, *all = NULL;
+    int own_fd = -1;
+    if (index >= own->pieces.count || !rlx_extent_export(own, index, &mine, &own_fd))
+        memset(&mine, 0, sizeof mine);
+    rlxResult_t result = rlx_bootstrap_allgather(b, &mine, sizeof mine, &all);
+    for (int rank = 0; result == rlxSuccess && rank < b->nranks; rank++) {
+        rlx_import *import = rank == b->rank ? NULL : (rlx_import *)region->parts[rank];
+        int fd = -1;
+        if (all[rank].type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+            result = rlx_bootstrap_share_fd(b, rank, rank == b->rank ? &own_fd : &fd);
+        if (result == rlxSuccess && import && all[rank].bytes && import->sizes.count == index)
+            rlx_import_add(import, &all[rank], fd);
+        rlx_socket_close(&fd);
     }
-    mapping = malloc(sizeof *mapping);
-    if (!mapping || rlx_cu.IpcOpenMemHandle(&wanted.resource.device, wanted.handle,
-                                            CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) != CUDA_SUCCESS) {
-        free(mapping);
-        return NULL;
+    rlx_socket_close(&own_fd);
+    free(all);
+    return result;
+}
+
+/* Returns this rank's address for a mappable peer's part, or 0. */
+static CUdeviceptr find_part(const rlx_gpu_region *region, const rlx_node *node, int rank,
+                             const part_info *theirs)
+{
+    const rlx_import *import = (const rlx_import *)region->parts[rank];
+    if (!node->same_process[rank])
+        return import && rlx_import_is_whole(import) ? import->resource.device + theirs->offset : 0;
+    if (theirs->is_virtual &&
+        rlx_virtual_grant(theirs->address - theirs->offset, theirs->extent_bytes,
+                          rlx_driver_device()) != CUDA_SUCCESS)
+        return 0;
+    /* Memory that rlx has allocated needs no handle. */
+    return theirs->pieces || region->parts[node->local_rank] ? theirs->address : 0;
+}
+
+static rlxResult_t map_parts(rlx_gpu_region *region, rlx_bootstrap *b, const rlx_gpu_peers *peers,
+                             const rlx_extent *own, const part_info *all)
+{
+    const rlx_node *node = peers->node;
+    uint64_t rounds = 0;
+    bool is_one_process = true;
+    for (int rank = 0; rank < node->nlocal; rank++) {
+        rounds = rlx_max(rounds, all[rank].pieces);
+        is_one_process &= node->same_process[rank];
+        if (peers->mappable[rank] && !node->same_process[rank])
+            region->parts[rank] = begin_import(&all[rank]);
     }
-    *mapping = wanted;
-    return &mapping->resource;
+    for (size_t i = 0; !is_one_process && i < rounds; i++)
+        RLX_TRY(import_pieces(region, b, own, i));
+
+    for (int rank = 0; rank < node->nlocal; rank++) {
+        region->theirs[rank] = all[rank].address;
+        if (peers->mappable[rank] &&
+            !(region->mapped[rank] = find_part(region, node, rank, &all[rank])))
+            RLX_INFO("rank %d cannot open the GPU memory of rank %d", node->team->rank,
+                     node->ranks[rank]);
+    }
+    return rlxSuccess;
 }
 
 rlxResult_t rlx_gpu_region_map(rlx_gpu_region *region, rlx_bootstrap *b, const rlx_gpu_peers *peers)
 {
-    const rlx_node *node = peers->node;
-    part_info mine = {.address = region->mapped[node->local_rank],
-                      .bytes = region->parts[node->local_rank]->bytes},
+    const uint64_t at = region->mapped[peers->node->local_rank];
+    rlx_extent own;
+    rlx_extent_find(&own, at, region->bytes);
+    part_info mine = {at,        at - own.address, rlx_mix(own.id, rlx_process_token()),
+                      own.bytes, own.pieces.count, own.handle_type},
               *all;
-    bool wanted = false;
-    for (int rank = 0; rank < node->nlocal; rank++)
-        wanted |= peers->mappable[rank] && !node->same_process[rank];
-    mine.exported = wanted && rlx_cu.IpcGetMemHandle(&mine.handle, mine.address) == CUDA_SUCCESS;
-    RLX_TRY(rlx_bootstrap_allgather(b, &mine, sizeof mine, &all));
-
-    for (int rank = 0; rank < node->nlocal; rank++) {
-        region->theirs[rank] = all[rank].address;
-        if (!peers->mappable[rank])
-            continue;
-        if (!node->same_process[rank])
-            region->parts[rank] = open_import(&all[rank]);
-        if (node->same_process[rank])
-            region->mapped[rank] = all[rank].address;
-        else if (region->parts[rank])
-            region->mapped[rank] = region->parts[rank]->device;
-        else
-            RLX_INFO("rank %d cannot open the GPU memory of rank %d", node->team->rank,
-                     node->ranks[rank]);
-    }
+    rlxResult_t result = rlx_bootstrap_allgather(b, &mine, sizeof mine, &all);
+    if (result == rlxSuccess)
+        result = map_parts(region, b, peers, &own, all);
+    rlx_extent_free(&own);
     free(all);
-    return rlxSuccess;
+    return result;
 }
 
 /* Without memory for the record, the part stays until the process ends. */
@@ -236,7 +295,7 @@ static void retire(rlx_resource *part, const rlx_node *node)
 /* Returns the mapping, to be released. */
 static rlx_resource *count_import(rlx_resource *import, const rlx_node *node)
 {
-    ipc_mapping *mapping = (ipc_mapping *)import;
+    part_mapping *mapping = (part_mapping *)import;
     mapping->control = rlx_segment_retain(node->segment);
     mapping->local_rank = node->local_rank;
     atomic_fetch_add(import_count(mapping), 1);
@@ -246,6 +305,7 @@ static rlx_resource *count_import(rlx_resource *import, const rlx_node *node)
 void rlx_gpu_region_close(rlx_gpu_region *region, const rlx_gpu_peers *peers)
 {
     const rlx_node *node = peers->node;
+    rlx_resource_defer_release(region->multicast);
     for (int rank = 0; region->parts && rank < node->nlocal; rank++) {
         if (region->parts[rank] && rank == node->local_rank)
             retire(region->parts[rank], node);
@@ -290,7 +350,7 @@ void rlx_gpu_regions_sweep(void)
  * communicator with a GPU. Beside one, a release could wait for a kernel of rlx's and keep the
  * program from launching that kernel's peer. */
 
-static atomic_bool has_sweeper, is_sweeping, is_exiting;
+static atomic_bool has_sweeper;
 
 /* The caller holds `lock`, as it does to change `has_sweeper`, so no work is left unswept. */
 static bool needs_sweeper(void)
@@ -302,7 +362,7 @@ static bool sweeper_goes_on(void)
 {
     rlx_sleep(SWEEP_PERIOD);
     pthread_mutex_lock(&lock);
-    const bool goes_on = !is_exiting && needs_sweeper();
+    const bool goes_on = needs_sweeper();
     has_sweeper = goes_on;
     pthread_mutex_unlock(&lock);
     return goes_on;
@@ -310,37 +370,20 @@ static bool sweeper_goes_on(void)
 
 static void *run_sweeper(void *unused)
 {
-    while (sweeper_goes_on()) {
-        CUstreamCaptureMode relaxed = CU_STREAM_CAPTURE_MODE_RELAXED;
-        is_sweeping = true; /* before it reads the flag that stop_sweeper() sets first */
+    while (sweeper_goes_on() && rlx_driver_begin_background(NULL)) {
         release_unmapped_parts();
-        if (!is_exiting && rlx_resources_are_deferred()) {
-            rlx_cu.ThreadExchangeStreamCaptureMode(&relaxed); /* or it would spoil a capture */
-            rlx_resources_sweep_unused();
-        }
-        is_sweeping = false;
+        rlx_resources_sweep_unused();
+        rlx_driver_end_background();
     }
     return unused;
 }
 
-/* The driver must not be called once it has begun to shut down. A sweep may be waiting for one of
- * the program's kernels, so this does not wait long for it. */
-static void stop_sweeper(void)
-{
-    is_exiting = true;
-    for (const double began = rlx_now(); is_sweeping && rlx_now() < began + 1;)
-        rlx_sleep(1e-3);
-}
-
-static void stop_sweeper_at_exit(void) { atexit(stop_sweeper); }
-
 /* If no thread can be started, the next init or destroy sweeps. */
 static void start_sweeper(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_t thread;
     pthread_mutex_lock(&lock);
-    if (!has_sweeper && needs_sweeper() && pthread_once(&once, stop_sweeper_at_exit) == 0 &&
+    if (!has_sweeper && needs_sweeper() &&
         rlx_thread_start(&thread, "rlx-sweeper", run_sweeper, NULL) == rlxSuccess) {
         has_sweeper = true;
         pthread_detach(thread);

@@ -158,6 +158,8 @@ rlxResult_t rlx_net_open_networks(rlx_net_transport *net, rlx_bootstrap *b,
     net->standby.setup.lost = on_standby_lost;
     net->network.setup.lost = on_first_lost;
     RLX_TRY(rlx_network_open(&net->network, &net->standby, b, settings, &net->team->placement));
+    if (net->has_device_memory)
+        rlx_network_shut(&net->standby, 0);
     if (rlx_net_has_standby(net) && (net->both_events = epoll_create1(EPOLL_CLOEXEC)) < 0)
         return RLX_FAIL_ERRNO(errno, "cannot watch two networks");
     return rlxSuccess;

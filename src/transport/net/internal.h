@@ -4,10 +4,10 @@
 #include "transport/net/transport.h"
 
 /* A network that cannot tell when a peer's last data has arrived has every slice acknowledged. So
- * does the standby, on which messages come unasked. */
+ * does the standby, on which messages come unasked, as they do with device memory. */
 static inline bool rlx_net_acks_all(const rlx_net_transport *net)
 {
-    return !net->network.api->drain || net->fell_back;
+    return !net->network.api->drain || net->fell_back || net->has_device_memory;
 }
 
 static inline bool rlx_net_has_standby(const rlx_net_transport *net)

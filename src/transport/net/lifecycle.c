@@ -33,12 +33,14 @@ rlxResult_t rlx_net_open(rlx_net_transport *net, rlx_bootstrap *b, const rlx_nod
     net->links_per_peer = RLX_LINK_CLASSES * geometry->channels;
     net->credit_limit =
         rlx_min(rlx_max(budget / (team->nranks - 1), LEAST_CREDIT_LIMIT), MOST_CREDIT_LIMIT);
-    net->network.setup = (rlxNetSetup_t){.user = net,
-                                         .receive = rlx_net_on_receive,
-                                         .done = rlx_net_on_done,
-                                         .lost = rlx_net_on_lost,
-                                         .abandoned = has_stopped,
-                                         .hasLeft = has_left};
+    net->network.setup =
+        (rlxNetSetup_t){.user = net,
+                        .receive = rlx_net_on_receive,
+                        .done = rlx_net_on_done,
+                        .lost = rlx_net_on_lost,
+                        .abandoned = has_stopped,
+                        .hasLeft = has_left,
+                        .memoryKind = net->has_device_memory ? rlxMemDevice : rlxMemHost};
     RLX_TRY(rlx_net_open_networks(net, b, settings));
     const rlxNet_t *api = net->network.api;
     net->has_rma = api->importKey && api->put && api->get && api->flush;

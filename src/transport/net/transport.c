@@ -22,6 +22,8 @@ static rlx_net_peer *make_peer(rlx_net_transport *net, int rank)
         *link = (rlx_net_link){peer, .index = i};
         link->next_out = link->finished = RLX_FIRST_NET_SLOT;
         link->next_in = link->announced = link->cleared = RLX_FIRST_NET_SLOT;
+        if (net->has_device_memory)
+            link->clear_until = link->cleared += net->depth;
     }
     return net->peers[rank] = peer;
 }
@@ -158,6 +160,8 @@ static void handle_control(rlx_net_transport *net, rlx_net_link *link,
         link->peer->liveness.pinged = false;
     if (control->kind == RLX_NET_CTS)
         link->clear_until = rlx_max(link->clear_until, control->number);
+    if (control->kind == RLX_NET_CTS && net->has_device_memory)
+        net->hooks.finished(net->hooks.user, link);
     if (control->kind == RLX_NET_RTS) {
         link->announced = rlx_max(link->announced, control->number + 1);
         rlx_net_add_event(net, link);
@@ -186,17 +190,20 @@ static rlx_net_request *admit_slice(rlx_net_transport *net, rlx_net_link *link, 
             repeat->is_repeat = true;
         return repeat;
     }
-    const bool is_next = number == link->next_in;
-    if (is_next && net->hooks.arriving)
-        net->hooks.arriving(net->hooks.user, link);
-    const bool in_place =
-        is_next && link->receive_buffer.data && bytes <= link->receive_buffer.bytes;
-    rlx_net_request *request =
-        new_request(net, link, in_place ? link->receive_buffer.data : NULL, bytes);
+    rlxNetBuffer_t given = {0};
+    if (net->hooks.place)
+        given = net->hooks.place(net->hooks.user, link, number, bytes);
+    if (!given.data && number == link->next_in) {
+        if (net->hooks.arriving)
+            net->hooks.arriving(net->hooks.user, link);
+        if (bytes <= link->receive_buffer.bytes)
+            given = link->receive_buffer;
+    }
+    rlx_net_request *request = new_request(net, link, given.data, bytes);
     if (!request)
         return NULL;
-    if (in_place)
-        request->buffer.region = link->receive_buffer.region;
+    if (given.data)
+        request->buffer.region = given.region;
 
     rlx_net_request **place = &link->arrivals;
     while (*place && (*place)->header.number < number)
@@ -344,7 +351,7 @@ rlxResult_t rlx_net_send(rlx_net_transport *net, rlx_net_link *link, rlx_net_req
          waiting = waiting->next)
         waiting->awaits_ack = true;
 
-    if (peer->spent + cost <= peer->credited + net->credit_limit) {
+    if (!net->has_device_memory && peer->spent + cost <= peer->credited + net->credit_limit) {
         peer->spent += cost;
         request->header.kind = RLX_NET_EAGER;
         rlx_net_queue_push(&net->ready, request);
@@ -414,6 +421,9 @@ void rlx_net_consume(rlx_net_transport *net, rlx_net_link *link)
     if (request->header.kind == RLX_NET_EAGER)
         peer->freed += credit_cost(request->buffer.bytes);
     rlx_net_request_free(&net->pool, request);
+
+    if (net->has_device_memory)
+        rlx_net_queue_control(net, link, RLX_NET_CTS, link->cleared = link->next_in + net->depth);
 
     /* Every message returns credits, so only one-way traffic needs a message for that alone. */
     if (peer->freed - peer->reported > net->credit_limit / 2) {

@@ -85,8 +85,10 @@ typedef struct rlx_net_peer {
 /* Callbacks for an owner that does not know which links to poll. Each may be NULL. */
 typedef struct {
     void (*arriving)(void *user, rlx_net_link *link); /* the last moment to post a receive */
-    void (*finished)(void *user, rlx_net_link *link); /* a slice or an access is finished */
+    void (*finished)(void *user, rlx_net_link *link); /* a slice or an access is, or is cleared */
     void *user;
+    /* Where any slice is to arrive, before `arriving` is asked; NULL data for no preference. */
+    rlxNetBuffer_t (*place)(void *user, rlx_net_link *link, uint64_t number, size_t bytes);
 } rlx_net_hooks;
 
 typedef struct {
@@ -99,6 +101,8 @@ typedef struct {
     unsigned links_per_peer;
     unsigned depth; /* slices of one link that may be cleared and not yet consumed */
     uint64_t credit_limit;
+
+    bool has_device_memory; /* see rlx_net_use_device_memory() */
 
     /* see rlx_net_drop_for_departed() */
     bool drops_for_departed;
@@ -135,6 +139,14 @@ typedef struct {
  * must not move in memory. */
 rlxResult_t rlx_net_open(rlx_net_transport *net, rlx_bootstrap *b, const rlx_node *node,
                          const rlx_settings *settings, const rlx_geometry *geometry);
+
+/* Call it before opening, for slices that the CPU cannot copy. There are then no credits: a
+ * receiver always has a link's next `depth` slices cleared, and the owner sends no others. Nor is
+ * there a standby, as TCP could not send those slices again. */
+static inline void rlx_net_use_device_memory(rlx_net_transport *net)
+{
+    net->has_device_memory = true;
+}
 
 /* Call before closing, when no other thread uses it. Returns a rank with which a slice of an
  * rlxSend is certain never to be consumed, or -1. `*sent_here` says which of the two sent it. */

@@ -107,7 +107,7 @@ rlxResult_t rlx_segment_share(rlx_bootstrap *b, const char *name, size_t bytes,
     rlxResult_t result = rlx_bootstrap_agree(b, "creating shared memory",
                                              b->rank == 0 ? create(name, bytes, &fd) : rlxSuccess);
     if (result == rlxSuccess)
-        result = rlx_bootstrap_share_fd(b, &fd);
+        result = rlx_bootstrap_share_fd(b, 0, &fd);
     if (result == rlxSuccess) {
         pthread_mutex_lock(&lock);
         result = map(&fd, bytes, segment);

@@ -22,6 +22,9 @@ LISTED_ATOMICS = frozenset({"red.relaxed.gpu.global.add.u64", "atom.relaxed.gpu.
 # A block that has failed sends no release. The tests count the fences of calls that succeed.
 FAILURE_FENCE = "fence.sc.sys"
 
+# The simulated GPU refuses a multimem access that lacks this, in any mode.
+ALIAS_FENCE = "fence.proxy.alias"
+
 ORDERINGS = {"relaxed", "acquire", "release", "acq_rel"}
 WIDE = r"\.(v2\.[bus]64|v4\.[bus]32)"
 
@@ -50,7 +53,7 @@ def objection(instruction: str) -> str | None:
     """Says why a kernel must not contain this instruction, if it must not."""
     name, *rest = instruction.split(".")
     qualifiers = set(rest)
-    if instruction in LISTED_ATOMICS or instruction == FAILURE_FENCE:
+    if instruction in LISTED_ATOMICS or instruction in (FAILURE_FENCE, ALIAS_FENCE):
         return None
     if name in ("atom", "red"):
         return "an atomic that is not listed"

@@ -37,7 +37,7 @@ public:
     void launch(const Rank &rank, rlxStream_t stream) const
     {
         use(rank);
-        ASSERT_OK(cuGraphLaunch(execs_[rank.rank], stream));
+        ASSERT_OK(cuGraphLaunch(execs_[rank.rank - world_.ranks[0].rank], stream));
     }
     void launch() const
     {

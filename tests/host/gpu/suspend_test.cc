@@ -79,10 +79,7 @@ protected:
             if (round == 3)
                 post();
             else
-                for (Rank &r : world->ranks) {
-                    use(r);
-                    graphs.launch(world->ranks.size() == 1 ? Rank{0, r.device} : r, r.stream);
-                }
+                graphs.launch();
             world->sync();
             for (Rank &r : world->ranks) {
                 const std::vector<float> got = world->get(r, out[r.rank], 3 * counts[1]);

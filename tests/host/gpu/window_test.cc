@@ -9,7 +9,7 @@ namespace {
 
 LABEL("*", "no-tsan");
 LABEL("*BetweenProcesses*", "gpu-ipc");
-ALSO_RUN_IN("*Replays*", env::two_gpu_nodes, env::weak_memory);
+ALSO_RUN_IN("*Replays*", env::two_gpu_nodes, env::weak_memory, env::no_peers);
 
 class Window : public testing::Test {
 protected:
@@ -50,7 +50,7 @@ protected:
                 world->write(r, sources[r.rank], values.data(), count * sizeof(int));
             }
             for (Rank &r : world->ranks)
-                graphs.launch(world->ranks.size() == 1 ? Rank{0, r.device} : r, r.stream);
+                graphs.launch(r, r.stream);
             for (Rank &r : world->ranks) {
                 sync(r, r.stream);
                 std::vector<int> wanted(r.rank);

@@ -64,6 +64,21 @@ class CheckTest(ObserveTest):
         self.assertIn("no peer access", out)
         self.assertIn("OK: 4 ranks, host and device memory", out)
 
+    def test_multicast_and_gpudirect(self):
+        out = self.report(on_gpus(2))
+        self.assertIn("Multicast: off, as RLX_MULTICAST is 0\nGPUDirect RDMA: off, as RLX_GP", out)
+        self.assertIn("Multicast: on", self.report(on_gpus(2, RLX_MULTICAST="1")))
+
+        broken = on_gpus(3, RLX_MULTICAST="1", SIMGPU_MULTICAST="broken")
+        apart = on_gpus(3, RLX_GPUDIRECT="1", RLX_NET="tcp")
+        apart[2]["RLX_HOSTID"] = "b"
+        for ranks, line in [(broken, "Multicast: off, as .*wrong"), (apart, "RDMA: off, as .*tcp")]:
+            results = run_job([BUILD / "bin" / "rlx-info", "--check"], ranks)
+            self.assertEqual({result.status for result in results}, {0}, results)
+            self.assertRegex(results[0].out, line)
+            warnings = [result.err.count("all ranks go on without it") for result in results]
+            self.assertEqual(warnings, [1, 0, 0], results)
+
     def test_advice(self):
         self.assertNotIn("To fix", self.report(on_gpus(2)))
         self.assertIn("unset RLX_P2P_DISABLE", self.report(on_gpus(2, RLX_P2P_DISABLE="On")))

@@ -154,6 +154,23 @@ static void advise_on_gpus(const rank_info *infos, int n)
                "turn off PCIe ACS and the IOMMU, and let a container see all the node's GPUs.\n");
 }
 
+static void print_option(const char *name, const char *why_not)
+{
+    printf("%s: %s%s\n", name, why_not ? "off, as " : "on, and its test at init passed",
+           why_not ? why_not : "");
+}
+
+static void print_gpu_paths(rlxComm_t comm)
+{
+    rlxGpuPaths_t paths = {.size = sizeof paths};
+    if (rlxCommGetGpuPaths(comm, &paths) != rlxSuccess)
+        return;
+    printf("Slowest link between a node's GPUs: %s; between neighbours in the ring: %s\n",
+           paths.slowestLink, paths.ringLink);
+    print_option("Multicast", paths.withoutMulticast);
+    print_option("GPUDirect RDMA", paths.withoutGpuDirect);
+}
+
 static void advise_on_tcp(const rank_info *infos, int n)
 {
     int rank = 0;
@@ -204,6 +221,8 @@ static rlxResult_t print_all(const check *c, const rank_info *mine, const char *
                             RLX_STREAM_HOST);
     if (result == rlxSuccess && c->rank == 0) {
         printf("%s\n", all);
+        if (c->kinds > 1)
+            print_gpu_paths(c->comm);
         advise_on_gpus(infos, c->nranks);
         advise_on_tcp(infos, c->nranks);
         advise_on_nodes(infos, c->nranks);

@@ -24,9 +24,7 @@ static rlx_ucx_context *contexts;
 static const struct {
     const char *name, *value;
 } defaults[] = {
-    /* rlx has its own shared memory, and gives UCX no GPU memory. */
-    {"TLS", "^sm,self,cuda,rocm"},
-    /* These lists name what may be absent. */
+    /* The lists of transports and devices name what may be absent. */
     {"WARN_INVALID_CONFIG", "n"},
     /* rlx has its own heartbeat. And over verbs this adds a lane on which 1.13 fails an assertion,
      * and ends the process, if a peer has gone before the connection is made. */
@@ -135,6 +133,30 @@ static bool has_transport(ucp_context_h context, const char *name)
     return found;
 }
 
+/* UCX tells where it has registered memory only as it prints a trial allocation. */
+bool rlx_ucx_context_reaches_gpu(const rlx_ucx_context *context)
+{
+    char *text = NULL;
+    size_t bytes;
+    rlx_net_devices ports;
+    FILE *stream =
+        has_transport(context->handle, " cuda_copy/") ? open_memstream(&text, &bytes) : NULL;
+    if (!stream)
+        return false;
+    rlx_ucp.mem_print_info("4096,cuda", context->handle, stream);
+    fclose(stream);
+    RLX_TRACE("UCX says: %s", text ? text : "");
+    const char *domains = text ? strstr(text, "registered on:") : NULL;
+    bool found = false;
+    rlx_rdma_list_ports(&ports, NULL);
+    for (int i = 0; domains && i < ports.count; i++) {
+        const char *port = ports.names[i].text;
+        found |= memmem(domains, strlen(domains), port, strcspn(port, ":")) != NULL;
+    }
+    free(text);
+    return found;
+}
+
 static rlxResult_t start(rlx_ucx_context *c)
 {
     const ucp_params_t params = {
@@ -147,6 +169,8 @@ static rlxResult_t start(rlx_ucx_context *c)
     RLX_INFO("UCX may use %s", c->devices);
     RLX_TRY(rlx_ucx_check(rlx_ucp.config_read("RLX", NULL, &config), "read its settings"));
     suggest(config, "NET_DEVICES", c->devices);
+    /* rlx has its own links inside a node. UCX takes GPU memory only if it has cuda_copy. */
+    suggest(config, "TLS", c->has_cuda ? "^sm,self,cuda_ipc,rocm" : "^sm,self,cuda,rocm");
     for (size_t i = 0; i < RLX_COUNT_OF(defaults); i++)
         suggest(config, defaults[i].name, defaults[i].value);
 
@@ -185,16 +209,21 @@ static rlxResult_t start(rlx_ucx_context *c)
     return rlx_ucx_check(status, "start");
 }
 
-static rlxResult_t acquire(const char *devices, double timeout, rlx_ucx_context **context)
+static rlxResult_t acquire(const char *devices, const rlxNetSetup_t *setup,
+                           rlx_ucx_context **context)
 {
+    const double timeout = setup->outageSeconds;
+    const bool has_cuda = setup->memoryKind == rlxMemDevice;
     rlx_ucx_context *c = contexts;
-    while (c && (strcmp(c->devices, devices) != 0 || c->timeout != timeout))
+    while (c &&
+           (strcmp(c->devices, devices) != 0 || c->timeout != timeout || c->has_cuda != has_cuda))
         c = c->next;
     if (!c) {
         if (!(c = calloc(1, sizeof *c)))
             return RLX_NO_MEMORY("UCX");
         snprintf(c->devices, sizeof c->devices, "%s", devices);
         c->timeout = timeout;
+        c->has_cuda = has_cuda;
         const rlxResult_t result = start(c);
         if (result != rlxSuccess) {
             free(c);
@@ -213,7 +242,7 @@ rlxResult_t rlx_ucx_context_acquire(const rlxNetSetup_t *setup, rlx_ucx_context 
     char devices[RLX_UCX_DEVICES_BYTES];
     RLX_TRY(list_devices(setup, devices));
     pthread_mutex_lock(&lock);
-    const rlxResult_t result = acquire(devices, setup->outageSeconds, context);
+    const rlxResult_t result = acquire(devices, setup, context);
     pthread_mutex_unlock(&lock);
     return result;
 }

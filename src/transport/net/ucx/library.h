@@ -16,7 +16,7 @@
     X(worker_set_am_recv_handler) X(worker_progress) X(worker_get_efd) X(worker_arm) \
     X(ep_create) X(ep_close_nbx) X(ep_flush_nbx) X(am_send_nbx) X(am_recv_data_nbx) \
     X(mem_map) X(mem_unmap) X(rkey_pack) X(rkey_buffer_release) X(ep_rkey_unpack) X(rkey_destroy) \
-    X(put_nbx) X(get_nbx) X(request_free) X(context_print_info)
+    X(put_nbx) X(get_nbx) X(request_free) X(context_print_info) X(mem_print_info)
 /* clang-format on */
 
 typedef struct {
@@ -67,9 +67,13 @@ typedef struct rlx_ucx_context {
     ucp_context_h handle;
     int users;
     double timeout;
+    bool has_cuda;
     bool may_be_silent; /* it has a transport whose messages wake no thread, as EFA's srd */
     char devices[RLX_UCX_DEVICES_BYTES]; /* those that it may use */
 } rlx_ucx_context;
 
 rlxResult_t rlx_ucx_context_acquire(const rlxNetSetup_t *setup, rlx_ucx_context **context);
 void rlx_ucx_context_release(rlx_ucx_context *context);
+
+/* Whether one of its RDMA adapters registers GPU memory. The GPU's context is current. */
+bool rlx_ucx_context_reaches_gpu(const rlx_ucx_context *context);

@@ -65,6 +65,11 @@ static void follow(rlx_ucx_transfer *transfer, ucs_status_ptr_t request)
         finish(transfer, UCS_PTR_STATUS(request));
 }
 
+static bool is_on_device(const rlx_ucx_transfer *transfer)
+{
+    return transfer->buffer.region && transfer->buffer.region == transfer->peer->ucx->device_memory;
+}
+
 static ucp_request_param_t describe(rlx_ucx_transfer *transfer)
 {
     const rlxNetBuffer_t *buffer = &transfer->buffer;
@@ -74,7 +79,7 @@ static ucp_request_param_t describe(rlx_ucx_transfer *transfer)
                         UCP_OP_ATTR_FIELD_MEMORY_TYPE | (registered ? UCP_OP_ATTR_FIELD_MEMH : 0),
         .cb.send = on_sent,
         .user_data = transfer,
-        .memory_type = UCS_MEMORY_TYPE_HOST,
+        .memory_type = is_on_device(transfer) ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
         .memh = buffer->region,
     };
 }
@@ -203,6 +208,9 @@ static ucs_status_ptr_t post(rlx_ucx_transfer *t)
         param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
         /* To name the endpoint for a reply, UCX has to wire it up. */
         param.flags = UCP_AM_SEND_FLAG_EAGER | (op == RLX_UCX_CONFIRM ? UCP_AM_SEND_FLAG_REPLY : 0);
+    } else if (is_on_device(t)) { /* the receiver's CPU could not copy it to its place */
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+        param.flags = UCP_AM_SEND_FLAG_RNDV;
     }
     t->am.serial = t->peer->serial_out++;
     t->am.proof = prove(t->peer->ucx->setup, t->am, t->peer->rank, t->buffer.data, t->buffer.bytes);

@@ -64,14 +64,14 @@ static rlxResult_t ucx_connect(void *net, int rank, const void *address, size_t 
     return rlxSuccess;
 }
 
-static rlxResult_t map(rlx_ucx *ucx, void *data, size_t bytes, size_t *key_bytes)
+static rlxResult_t map(rlx_ucx *ucx, rlxMemKind_t kind, void *data, size_t bytes, size_t *key_bytes)
 {
     const ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
         .address = data,
         .length = bytes,
-        .memory_type = UCS_MEMORY_TYPE_HOST,
+        .memory_type = kind == rlxMemDevice ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
     };
     ucp_mem_h memory;
     void *key;
@@ -90,12 +90,46 @@ static rlxResult_t ucx_register(void *net, void *data, size_t bytes, void **regi
 {
     rlx_ucx *ucx = net;
     rlx_ucx_enter(&ucx->log);
-    const rlxResult_t result = map(ucx, data, bytes, key_bytes);
+    const rlxResult_t result = map(ucx, rlxMemHost, data, bytes, key_bytes);
     rlx_ucx_leave();
     RLX_TRY(result);
     *region = ucx->regions.at[ucx->regions.count - 1].memory;
     *key = ucx->regions.at[ucx->regions.count - 1].key;
     return rlxSuccess;
+}
+
+rlxResult_t rlx_ucx_register_kind(void *net, rlxMemKind_t kind, void *data, size_t bytes,
+                                  void **region)
+{
+    rlx_ucx *ucx = net;
+    size_t key_bytes;
+    if (kind == rlxMemDevice && ucx->device_memory)
+        return RLX_FAIL(rlxInternalError, "a UCX instance takes one region of GPU memory");
+    rlx_ucx_enter(&ucx->log);
+    const rlxResult_t result = map(ucx, kind, data, bytes, &key_bytes);
+    rlx_ucx_leave();
+    RLX_TRY(result);
+    *region = ucx->regions.at[ucx->regions.count - 1].memory;
+    if (kind == rlxMemDevice)
+        ucx->device_memory = *region;
+    return rlxSuccess;
+}
+
+static rlxResult_t ucx_register_kind(void *net, rlxMemKind_t kind, void *data, size_t bytes,
+                                     void **region)
+{
+    rlx_ucx *ucx = net;
+    ucx->log.expected = true;
+    rlx_ucx_enter(&ucx->log);
+    const bool reaches = kind == rlxMemHost || rlx_ucx_context_reaches_gpu(ucx->context);
+    rlx_ucx_leave();
+    ucx->log = (rlx_ucx_log){0};
+    if (!reaches)
+        return RLX_FAIL(
+            rlxUnsupported,
+            "UCX registers GPU memory with no RDMA adapter, which takes its CUDA module, "
+            "and nvidia_peermem or dma-buf");
+    return rlx_ucx_register_kind(net, kind, data, bytes, region);
 }
 
 static rlxResult_t ucx_import(void *net, int rank, const void *key, size_t key_bytes, void **remote)
@@ -305,6 +339,7 @@ rlx_loaded_net rlx_net_load_ucx(void)
         .put = rlx_ucx_put,
         .get = rlx_ucx_get,
         .flush = rlx_ucx_flush,
+        .registerMemoryOfKind = ucx_register_kind,
     };
     const char *why = rlx_ucx_load();
     return (rlx_loaded_net){why ? NULL : &net, rlx_ucx_version(), why};

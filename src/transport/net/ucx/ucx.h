@@ -95,8 +95,15 @@ struct rlx_ucx {
     RLX_VECTOR(rlx_ucx_transfer *) transfers;
     rlx_ucx_transfer *free_transfers;
     RLX_VECTOR(rlx_ucx_region) regions;
+    ucp_mem_h device_memory; /* the one region that is a GPU's, or NULL */
     RLX_VECTOR(rlx_ucx_key *) remotes;
 };
+
+/* ucx.c */
+
+/* The part of registerMemoryOfKind() that follows its check. UCX then moves the memory somehow. */
+rlxResult_t rlx_ucx_register_kind(void *net, rlxMemKind_t kind, void *data, size_t bytes,
+                                  void **region);
 
 /* peer.c */
 
