@@ -143,8 +143,8 @@ typedef struct {
     uint64_t bytesSent, bytesReceived; /**< Of data, whether it went through slots or not. */
     uint64_t slotsSent, slotsReceived; /**< Each holds one slice, or an empty message. */
     double secondsWaited; /**< For this peer, in waits of more than some microseconds. */
-    uint64_t
-        bytesStaged; /**< Of the GPU's data in both directions, what passed through host memory. */
+    /** Of the GPU's data in both directions, what passed through host memory. */
+    uint64_t bytesStaged;
 } rlxTraffic_t;
 
 /** It is local, and takes time in proportion to the ranks. With rlxMemDevice it counts as a stream

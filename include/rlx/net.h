@@ -2,8 +2,8 @@
  *
  * A network carries messages, each a fixed header and any number of bytes. It loses and repeats
  * none, but need not keep their order. rlx does its own flow control, and has a place for every
- * message at the moment when it arrives. All memory is host memory, unless
- * the network offers registerMemoryOfKind().
+ * message at the moment when it arrives. All memory is host memory, unless the network offers
+ * registerMemoryOfKind().
  *
  * rlx opens any number of instances for a rank, at any time in a communicator's life: today one
  * each for host calls, GPU calls and one-sided calls. One thread at a time uses an instance, though
