@@ -36,7 +36,7 @@ struct AddressSpace {
     std::vector<Region> host_copy;
 };
 
-AddressSpace *space;
+AddressSpace *addresses;
 
 void *map_nothing(void *at, size_t bytes, int protection, int flags)
 {
@@ -57,8 +57,8 @@ void point_granules(const Region &region, Region *to)
 Region *add(Kind kind, Device &owner, uint64_t begin, size_t bytes, const Backing &backing = {},
             const std::shared_ptr<Allocation> &allocation = nullptr)
 {
-    const std::lock_guard lock(space->regions_mutex);
-    Region &region = space->regions[begin];
+    const std::lock_guard lock(addresses->regions_mutex);
+    Region &region = addresses->regions[begin];
     region = {kind, &owner, begin, bytes, new_buffer_id(), backing, 1};
     region.allocation = allocation;
     region.states = allocation
@@ -67,7 +67,7 @@ Region *add(Kind kind, Device &owner, uint64_t begin, size_t bytes, const Backin
     if (region.on_device())
         point_granules(region, &region);
     else
-        space->copy_is_stale = true;
+        addresses->copy_is_stale = true;
     return &region;
 }
 
@@ -75,11 +75,11 @@ Region *add(Kind kind, Device &owner, uint64_t begin, size_t bytes, const Backin
 uint64_t find_gap(uint64_t bytes)
 {
     uint64_t at = device_base + granule;
-    for (auto next = space->regions.lower_bound(at);
-         next != space->regions.end() && next->second.on_device() && next->first - at < bytes;
+    for (auto next = addresses->regions.lower_bound(at);
+         next != addresses->regions.end() && next->second.on_device() && next->first - at < bytes;
          ++next)
         at = next->first + span(next->second);
-    const auto &reserved = space->reservations;
+    const auto &reserved = addresses->reservations;
     return at + bytes <= (reserved.empty() ? device_base + window_bytes : reserved.begin()->first)
                ? at
                : 0;
@@ -96,8 +96,8 @@ bool map_windows(uint64_t at, uint64_t bytes, int fd, uint64_t offset)
 
 bool has_regions(uint64_t at, uint64_t bytes)
 {
-    const auto next = space->regions.lower_bound(at);
-    return find_region(at) || (next != space->regions.end() && next->first - at < bytes);
+    const auto next = addresses->regions.lower_bound(at);
+    return find_region(at) || (next != addresses->regions.end() && next->first - at < bytes);
 }
 
 Region *map_device(Kind kind, Device &owner, const Backing &backing, int fd)
@@ -156,17 +156,17 @@ void zero_device(uint64_t at, size_t bytes)
 [[gnu::noinline]] void renew_host_copy()
 {
     const Hidden hidden;
-    const std::lock_guard lock(space->regions_mutex);
-    space->copy_is_stale = false;
-    space->host_copy.clear();
-    for (const auto &[begin, region] : space->regions)
+    const std::lock_guard lock(addresses->regions_mutex);
+    addresses->copy_is_stale = false;
+    addresses->host_copy.clear();
+    for (const auto &[begin, region] : addresses->regions)
         if (!region.on_device())
-            space->host_copy.push_back(region);
+            addresses->host_copy.push_back(region);
 }
 
 } // namespace
 
-uint64_t new_buffer_id() { return ++space->last_id; }
+uint64_t new_buffer_id() { return ++addresses->last_id; }
 
 uint64_t inode_of(int fd)
 {
@@ -177,27 +177,27 @@ uint64_t inode_of(int fd)
 
 void reserve_address_space()
 {
-    space = new AddressSpace;
+    addresses = new AddressSpace;
     device_base = round_up(
         reinterpret_cast<uint64_t>(map_nothing(nullptr, 3 * window_bytes + granule, PROT_NONE, 0)));
     by_granule = static_cast<std::atomic<Region *> *>(
         map_nothing(nullptr, window_bytes / granule * sizeof(void *), PROT_READ | PROT_WRITE, 0));
-    space->fd = memfd_create("simgpu", MFD_CLOEXEC);
-    if (space->fd < 0)
+    addresses->fd = memfd_create("simgpu", MFD_CLOEXEC);
+    if (addresses->fd < 0)
         die("memfd_create: %s", strerror(errno));
-    space->inode = inode_of(space->fd);
+    addresses->inode = inode_of(addresses->fd);
 }
 
 Region *allocate_device(Device &owner, size_t bytes)
 {
     if (bytes > settings().memory_bytes - owner.used_bytes)
         return nullptr;
-    const Backing backing = {space->file_bytes, bytes,     space->inode,
-                             getpid(),          space->fd, owner.physical};
-    space->file_bytes += span(bytes);
-    if (ftruncate(space->fd, space->file_bytes) != 0)
+    const Backing backing = {addresses->file_bytes, bytes,     addresses->inode,
+                             getpid(),          addresses->fd, owner.physical};
+    addresses->file_bytes += span(bytes);
+    if (ftruncate(addresses->fd, addresses->file_bytes) != 0)
         return nullptr;
-    Region *region = map_device(Kind::device, owner, backing, space->fd);
+    Region *region = map_device(Kind::device, owner, backing, addresses->fd);
     if (region)
         owner.used_bytes += bytes;
     return region;
@@ -218,18 +218,18 @@ int open_backing(const Backing &backing)
  * half, which shows an address that has been cut to 32 bits. */
 uint64_t reserve_addresses(uint64_t bytes, uint64_t alignment)
 {
-    if (space->reservations.size() < 4)
+    if (addresses->reservations.size() < 4)
         alignment = std::max(alignment, uint64_t{1} << 32);
     const auto below = [&](uint64_t end) { return (end - granule - bytes) & -alignment; };
     if (bytes >= window_bytes)
         return 0;
     uint64_t at = below(device_base + window_bytes);
-    for (auto next = space->reservations.rbegin();
-         next != space->reservations.rend() && next->first + next->second.bytes >= at; ++next)
+    for (auto next = addresses->reservations.rbegin();
+         next != addresses->reservations.rend() && next->first + next->second.bytes >= at; ++next)
         at = below(next->first);
     if (!is_device_address(at) || has_regions(at - granule, granule + bytes))
         return 0;
-    space->reservations[at] = {at, bytes, new_buffer_id()};
+    addresses->reservations[at] = {at, bytes, new_buffer_id()};
     return at;
 }
 
@@ -237,13 +237,13 @@ bool free_addresses(uint64_t begin, uint64_t bytes)
 {
     const Reservation *found = find_reservation(begin);
     return found && found->bytes == bytes && !has_regions(begin, bytes) &&
-           space->reservations.erase(begin);
+           addresses->reservations.erase(begin);
 }
 
 const Reservation *find_reservation(uint64_t at)
 {
-    auto after = space->reservations.upper_bound(at);
-    if (after == space->reservations.begin())
+    auto after = addresses->reservations.upper_bound(at);
+    if (after == addresses->reservations.begin())
         return nullptr;
     const Reservation &found = (--after)->second;
     return at - found.begin < found.bytes ? &found : nullptr;
@@ -288,19 +288,19 @@ void release(Region &region)
 {
     const Region gone = region;
     {
-        const std::lock_guard lock(space->regions_mutex);
+        const std::lock_guard lock(addresses->regions_mutex);
         if (gone.on_device())
             point_granules(gone, nullptr);
         else
-            space->copy_is_stale = true;
-        space->regions.erase(gone.begin);
-        space->unmappings++;
+            addresses->copy_is_stale = true;
+        addresses->regions.erase(gone.begin);
+        addresses->unmappings++;
     }
     for (int window = 1; gone.on_device() && window <= 2; window++)
         map_nothing(pointer(gone.begin + window * window_bytes), span(gone), PROT_NONE,
                     MAP_FIXED);
     if (gone.is_allocated_on_device()) {
-        fallocate(space->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, gone.backing.offset,
+        fallocate(addresses->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, gone.backing.offset,
                   span(gone.bytes));
         gone.owner->used_bytes -= gone.bytes;
     } else if (gone.kind == Kind::pinned || gone.kind == Kind::managed) {
@@ -310,8 +310,8 @@ void release(Region &region)
 
 Region *find_region(uint64_t at)
 {
-    auto after = space->regions.upper_bound(at);
-    if (after == space->regions.begin())
+    auto after = addresses->regions.upper_bound(at);
+    if (after == addresses->regions.begin())
         return nullptr;
     Region &region = (--after)->second;
     return region.holds(at, 1) ? &region : nullptr;
@@ -320,7 +320,7 @@ Region *find_region(uint64_t at)
 std::vector<Region *> regions_of(const Device &owner)
 {
     std::vector<Region *> found;
-    for (auto &[begin, region] : space->regions)
+    for (auto &[begin, region] : addresses->regions)
         if (region.owner == &owner)
             found.push_back(&region);
     return found;
@@ -337,14 +337,14 @@ bool is_one_run(uint64_t at, size_t bytes)
     return false;
 }
 
-std::mutex &mapping_mutex() { return space->regions_mutex; }
-uint64_t count_unmappings() { return space->unmappings; }
+std::mutex &mapping_mutex() { return addresses->regions_mutex; }
+uint64_t count_unmappings() { return addresses->unmappings; }
 
 const Region *find_host_for_kernel(uint64_t at)
 {
-    if (space->copy_is_stale.load(std::memory_order_acquire))
+    if (addresses->copy_is_stale.load(std::memory_order_acquire))
         renew_host_copy();
-    const std::vector<Region> &host = space->host_copy;
+    const std::vector<Region> &host = addresses->host_copy;
     const auto after = std::partition_point(
         host.begin(), host.end(), [at](const Region &region) { return region.begin <= at; });
     if (after != host.begin() && after[-1].holds(at, 1))
