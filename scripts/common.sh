@@ -43,13 +43,14 @@ install_packages() {
         apt-get -qq install --yes --no-install-recommends "${missing[@]}"
 }
 
-# Installs what a build needs, and the named packages. An MPI, UCX or CMake that came from
+# Installs what a build needs, and the named packages. An MPI, UCX, libfabric or CMake from
 # elsewhere is kept. The CUDA toolkit is used if it is there, and never installed.
 install_build_packages() {
     local packages=(gcc g++ libc6-dev libhwloc-dev make pkg-config iproute2 "$@")
 
     command -v cmake >/dev/null || packages+=(cmake)
-    has_ucx_headers || packages+=(libucx-dev)
+    has_header ucp/api/ucp.h || packages+=(libucx-dev)
+    has_header rdma/fabric.h || packages+=(libfabric-dev)
     if ! command -v mpirun >/dev/null || ! has_mpi_headers; then
         packages+=(openmpi-bin libopenmpi-dev)
     fi
@@ -70,8 +71,8 @@ has_mpi_headers() {
     echo '#include <mpi.h>' | mpicc -E -x c - >/dev/null 2>&1
 }
 
-has_ucx_headers() {
-    echo '#include <ucp/api/ucp.h>' | cc -E -x c - >/dev/null 2>&1
+has_header() {
+    echo "#include <$1>" | cc -E -x c - >/dev/null 2>&1
 }
 
 # Configures the optimised build; the arguments go to CMake.
@@ -81,7 +82,7 @@ configure() {
 
 # Everything here runs on one machine, so it talks over loopback and shared memory only.
 stay_on_this_machine() {
-    export RLX_SOCKET_IFNAME=lo
+    export RLX_SOCKET_IFNAME=lo FI_PROVIDER=net,tcp
     export OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl_tcp_if_include=lo
     export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
     # Open MPI 4 and 5 each refuse more ranks than cores unless they are told, in their own words.

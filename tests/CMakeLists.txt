@@ -20,7 +20,7 @@ if(NOT Python3_FOUND)
 endif()
 
 # Tests talk over loopback only.
-set(RLX_TEST_ENV RLX_SOCKET_IFNAME=lo)
+set(RLX_TEST_ENV RLX_SOCKET_IFNAME=lo FI_PROVIDER=net,tcp)
 if(RLX_SANITIZE MATCHES thread)
   list(APPEND RLX_TEST_ENV UCX_MEM_EVENTS=no) # its hooks on munmap fight the sanitizer's
 endif()
@@ -43,6 +43,9 @@ if(TARGET simgpu)
 endif()
 if(RLX_HAVE_UCX)
   list(APPEND RLX_PYTHON_TEST_ENV TEST_UCX=1)
+endif()
+if(RLX_HAVE_OFI)
+  list(APPEND RLX_PYTHON_TEST_ENV TEST_OFI=1)
 endif()
 if(RLX_HAVE_MPI AND MPIEXEC_EXECUTABLE)
   list(JOIN MPI_C_INCLUDE_DIRS ":" includes)

@@ -40,8 +40,12 @@ typedef struct {
 /** For a rank on GPU `device`, or with RLX_DEVICE_NONE for the first on this thread's cores. */
 RLX_API rlxResult_t rlxGetPlacement(int device, rlxPlacement_t *placement);
 
-/** Load UCX, and give its version. Without it this still succeeds, with "", and
+/** Load the library of the network that RLX_NET calls `name`, and give its version, which for "ofi"
+ * ends with the provider. If the network cannot be used this still succeeds, with "", and
  * rlxGetLastError(NULL) says why. */
+RLX_API rlxResult_t rlxGetNetVersion(const char *name, const char **version);
+
+/** The same for "ucx". */
 RLX_API rlxResult_t rlxGetUcxVersion(const char **version);
 
 typedef struct {

@@ -127,7 +127,8 @@ struct rlxNet {
 
     /** One-sided access to a connected peer's registered memory, by the address that it has there.
      * An imported key lasts until close(). A put is done when its source may be reused, and a flush
-     * when all earlier puts to `peer` have landed. The target may have to call progress(). */
+     * when all earlier puts to `peer` have landed. The target may have to call progress().
+     * get() alone may be NULL. */
     rlxResult_t (*importKey)(void *net, int peer, const void *key, size_t keyBytes, void **remote);
     rlxResult_t (*put)(void *net, int peer, void *remote, uint64_t to, const rlxNetBuffer_t *from);
     rlxResult_t (*get)(void *net, int peer, void *remote, uint64_t from, const rlxNetBuffer_t *to);

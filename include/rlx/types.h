@@ -143,7 +143,7 @@ typedef struct rlxNet rlxNet_t; /**< See <rlx/net.h>. */
 typedef struct {
     size_t size;
     const char *algo;        /**< RLX_ALGO: "auto", an algorithm, or lists of them. */
-    const char *net;         /**< RLX_NET: "ucx", "tcp" or "auto". */
+    const char *net;         /**< RLX_NET: "ofi", "ucx", "tcp" or "auto". */
     const rlxNet_t *network; /**< Used in place of those. Its name and context are not copied. */
     double heartbeat;        /**< RLX_HEARTBEAT: seconds to report a silent rank as lost. */
     double timeout;          /**< RLX_TIMEOUT: seconds without progress before a call fails. */

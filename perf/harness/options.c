@@ -46,7 +46,7 @@ static const flag flags[] = {
     {'R', "local_register", "0..2", "1 registers the buffers; 2 makes them symmetric (0)"},
     {MEM, "mem", "KIND", "host, device, symmetric, symmetric-host or symmetric-device"},
     {RANKS, "ranks", "N", "start N processes here, without MPI"},
-    {NET, "net", "NAME", "what carries data between nodes: tcp, ucx or mpi"},
+    {NET, "net", "NAME", "what carries data between nodes: tcp, ucx, ofi or mpi"},
     {SHARE_GPU, "share-gpu", NULL, "put all of a thread's ranks on one GPU and one stream"},
     {SHOW_PLAN, "show-plan", NULL, "print the planner's choice for each size"},
     {COMPARE, "compare", "RIVAL", "also time mpi, nccl, or plain, which is rlx on aligned floats"},

@@ -19,7 +19,7 @@ static void print_help(const perf_program *p)
            "  -w, --warmup_iters N       untimed iterations before the first turn (5)\n"
            "      --mem KIND             %s\n"
            "      --ranks N              start N processes here, without MPI\n"
-           "      --net NAME             what carries data between nodes: tcp, ucx or mpi\n"
+           "      --net NAME             what carries data between nodes: tcp, ucx, ofi or mpi\n"
            "      --compare mpi          time MPI's windows too, and print the ratio\n"
            "  -h, --help                 print this\n\nDefaults:",
            p->size_help, p->group_help,

@@ -18,3 +18,9 @@ target_link_libraries(random_programs PRIVATE chaos_rig)
 # A quick share of each. docs/contributing.md says how to run more.
 rlx_add_test(chaos.faults COMMAND chaos --runs 64 --jobs 24 --heartbeat 4 LABELS heavy TIMEOUT 400)
 rlx_add_test(chaos.programs COMMAND random_programs --runs 24 --jobs 12 LABELS heavy TIMEOUT 400)
+if(RLX_HAVE_OFI)
+  rlx_add_test(chaos.ofi.faults COMMAND chaos --ofi --runs 24 --jobs 8 --heartbeat 4 LABELS long
+               TIMEOUT 400)
+  rlx_add_test(chaos.ofi.programs COMMAND random_programs --ofi --runs 8 --jobs 4 LABELS long
+               TIMEOUT 400)
+endif()

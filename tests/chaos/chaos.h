@@ -98,10 +98,11 @@ static inline bool does_harm(const plan *p)
     return !is_harmless(&p->faults[0]) || !is_harmless(&p->faults[p->nfaults - 1]);
 }
 
-/* After a short outage, UCX may be so slow to send again that the ranks go on over TCP. */
+/* After a short outage, UCX or libfabric may be so slow to send again that the ranks go on over
+ * TCP. */
 static inline bool may_warn(const plan *p)
 {
-    return does_harm(p) || (p->layout.transport == UCX &&
+    return does_harm(p) || (p->layout.transport >= UCX &&
                             (is_cut(&p->faults[0]) || is_cut(&p->faults[p->nfaults - 1])));
 }
 

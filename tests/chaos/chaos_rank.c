@@ -460,14 +460,15 @@ static bool face_faults(double turn_seconds)
     return judged(&world, init()) == rlxSuccess && settle(rlxSuccess);
 }
 
-/* Loads UCX and the kernels, which would otherwise count against a short timeout in init. */
+/* Loads the network and the kernels, which would otherwise count against a short timeout in init.
+ */
 void warm_up(const layout *l, int rank_)
 {
     const char *version;
     rlxComm_t single;
     rank_open(l, rank_);
     ordinary_memory = memory_get(ROOM, l->device);
-    CHECK(l->transport != UCX || rlxGetUcxVersion(&version) == rlxSuccess);
+    CHECK(l->transport < UCX || rlxGetNetVersion(getenv("RLX_NET"), &version) == rlxSuccess);
     CHECK(!l->device || (!rlxCommInitAll(&single, 1, (int[]){0}) && !rlxCommDestroy(single)));
     init_seconds = l->transport == SHM ? 0.01 : 0.03;
 }

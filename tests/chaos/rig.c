@@ -14,7 +14,7 @@
 
 rig_options options = {.runs = 100, .jobs = 16, .seed = 1, .heartbeat = 2, .slack = 20};
 
-static const char *const transport_names[] = {"shm", "tcp", "ucx"};
+static const char *const transport_names[] = {"shm", "tcp", "ucx", "ofi"};
 
 static void parse(int argc, char **argv)
 {
@@ -24,6 +24,7 @@ static void parse(int argc, char **argv)
                                    {"heartbeat", required_argument, NULL, 'h'},
                                    {"slack", required_argument, NULL, 'l'},
                                    {"loopback", no_argument, &options.loopback, 1},
+                                   {"ofi", no_argument, &options.ofi, 1},
                                    {"verbose", no_argument, &options.verbose, 1},
                                    {0}};
     for (int c; (c = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -91,7 +92,9 @@ void run_jobs(int count, void (*job)(int))
 
 layout draw_layout(uint64_t *state, int most_ranks, int device_odds)
 {
-    layout l = {.transport = draw(state, TRANSPORTS)};
+    layout l = {.transport = draw(state, OFI)};
+    if (options.ofi)
+        l.transport = OFI;
     l.device = draw(state, device_odds) == 0 && options.device;
     l.nranks = 2 + draw(state, l.device ? 3 : most_ranks - 1);
     l.nodes = 2 + draw(state, (l.nranks < MOST_NODES ? l.nranks : MOST_NODES) - 1);
@@ -125,8 +128,8 @@ void count_layout(layout_counts *counts, const layout *l)
 
 void print_layout_counts(const layout_counts *c)
 {
-    printf("%d on a GPU; %d on one node, %d over TCP, %d over UCX\n", c->device, c->transports[SHM],
-           c->transports[TCP], c->transports[UCX]);
+    printf("%d on a GPU; %d on one node, %d over TCP, %d over UCX, %d over libfabric\n", c->device,
+           c->transports[SHM], c->transports[TCP], c->transports[UCX], c->transports[OFI]);
 }
 
 static int compare_seconds(const void *a, const void *b)
@@ -240,7 +243,9 @@ void rank_open(const layout *l, int rank)
     setenv("RLX_SOCKET_IFNAME", options.loopback ? "=lo" : "=decoy,eth0", 1);
     setenv("UCX_NET_DEVICES", options.loopback ? "lo" : "eth0", 1);
     setenv("UCX_TLS", "tcp,self", 1);
-    setenv("RLX_NET", l->transport == UCX ? "ucx" : "tcp", 1);
+    setenv("RLX_NET", transport_names[l->transport == SHM ? TCP : l->transport], 1);
+    setenv("FI_PROVIDER", "net,tcp", 0);
+    setenv("FI_TCP_IFACE", options.loopback ? "lo" : "eth0", 1);
     setenv("RLX_DEVICE", l->device ? "0" : "none", 1);
     setenv("SIMGPU_DEVICES", "1", 1);
     setenv("SIMGPU_WATCHDOG_MS", "0", 1);

@@ -16,7 +16,7 @@ enum { MOST_RANKS = 8, MOST_NODES = 4, SWITCHES = 3 };
 #define HANG_SECONDS (2 * options.slack + 10 * options.heartbeat)
 #define TIMEOUT_SECONDS 300
 
-typedef enum { SHM, TCP, UCX, TRANSPORTS } transport;
+typedef enum { SHM, TCP, UCX, OFI, TRANSPORTS } transport;
 
 typedef struct {
     int nranks, nodes, node_of[MOST_RANKS];
@@ -30,6 +30,7 @@ typedef struct {
     uint64_t seed;
     double heartbeat, slack;
     int loopback, verbose;
+    int ofi; /* every job is on several nodes, over libfabric */
     bool ucx, device, firewall;
 } rig_options;
 

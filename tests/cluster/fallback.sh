@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: fallback.sh FAULT NODES COMMAND [argument]...
 #
-# Runs a rank on each node over UCX, and makes the file /run/cut once the fault is there.
+# Runs a rank on each node over UCX, or NET, and makes the file /run/cut once the fault is there.
 #
 #   cut, unplug   UCX has a wire of its own, which fails at a random moment after /run/running appears
 #   outage        so does the other wire, and both return after a second and a half
@@ -27,10 +27,11 @@ cluster_make_wire eth0
 if [[ $fault != bridges ]]; then
     cluster_make_wire fast0
     export RLX_SOCKET_IFNAME=eth0 RLX_UCX_NET_DEVICES=fast0
+    [[ ${NET:-} != ofi ]] || export RLX_SOCKET_IFNAME=eth0,fast0 FI_TCP_IFACE=fast0
 fi
 [[ $fault != dead ]] || cluster_cut node2 fast0
 
-export RLX_NET=ucx RLX_COMM_ID=10.77.1.1:7000 RLX_SECRET=wired RLX_NRANKS=$cluster_nodes
+export RLX_NET=${NET:-ucx} RLX_COMM_ID=10.77.1.1:7000 RLX_SECRET=wired RLX_NRANKS=$cluster_nodes
 for ((n = 1; n <= cluster_nodes; n++)); do
     RLX_RANK=$((n - 1)) cluster_enter "node$n" "$@" &
     ranks+=($!)

@@ -1,7 +1,8 @@
-"""A path of UCX's that fails is replaced by TCP, and no call notices."""
+"""A path of UCX's or libfabric's that fails is replaced by TCP, and no call notices."""
 
 # Labels: long
 
+import os
 import unittest
 
 from nodes import HERE, has_ucx, main
@@ -27,6 +28,11 @@ class FallbackTest(unittest.TestCase):
 
     def test_one_sided_calls(self):
         self.assertTrue(self.falls_back("cut", 2, "one-sided"))
+
+    @unittest.skipUnless(os.environ.get("TEST_OFI"), "there is no libfabric")
+    def test_libfabric(self):
+        for calls in ["two-sided", "one-sided"]:
+            self.assertTrue(self.falls_back("cut", 2, calls, NET="ofi"))
 
     def test_a_path_that_never_works(self):
         self.assertTrue(self.falls_back("dead", 2, "two-sided"))

@@ -12,7 +12,7 @@ from nodes import Layout, bytes_sent, has_namespaces, has_ucx, launch, main, nee
 from programs import NO_GPU, PROGRAMS, SIMULATED_GPU, ProgramTest, perf_command
 
 LAYOUTS = [Layout((2, 2)), Layout((3, 2)), Layout((1, 1, 1, 1)), Layout((2, 2), round_robin=True)]
-NETWORKS = ["tcp", "ucx", "mpi"]
+NETWORKS = ["tcp", "ucx", "mpi", "ofi"]
 MEMORIES = ["host", "device"]
 MIB = 1 << 20
 
@@ -57,6 +57,11 @@ class LayoutsTest(ProgramTest):
         if not has_ucx():
             self.skipTest("there is no UCX")
         self.check_all("ucx")
+
+    def test_ofi(self):
+        if not os.environ.get("TEST_OFI"):
+            self.skipTest("there is no libfabric")
+        self.check_all("ofi")
 
     def test_mpi(self):
         self.check_all("mpi")

@@ -1,5 +1,6 @@
 """Sites that are odd or set up wrongly: the job works, or every rank says why not."""
 
+import os
 import tempfile
 import unittest
 from pathlib import Path
@@ -30,7 +31,8 @@ class SitesTest(unittest.TestCase):
                 self.assertIn(phrase, line)
 
     def test_ipv6_only(self):
-        for net in ["tcp", "ucx"] if has_ucx() else ["tcp"]:
+        present = {"tcp": True, "ucx": has_ucx(), "ofi": os.environ.get("TEST_OFI")}
+        for net in filter(present.get, present):
             with self.subTest(net):
                 result = probe(PAIR, "--ipv6", root="[fd77:1::1]", RLX_NET=net)
                 self.right(result, 2)

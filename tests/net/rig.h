@@ -17,6 +17,9 @@ bool in_time(double limit);
 
 extern const rlxNet_t *tested;
 
+/* For suite.c: arm() gives a timer, as the network has nothing to wait on. */
+extern bool can_only_nap;
+
 typedef struct transfer transfer;
 
 typedef struct {

@@ -18,6 +18,7 @@
 
 static end *a, *b;
 static bool expects_losses;
+bool can_only_nap;
 
 static bool notices_loss(void) { return expects_losses; }
 static bool can_sleep(void) { return tested->arm != NULL; }
@@ -218,6 +219,8 @@ TEST(put_flush_and_get, .applies = is_one_sided)
         AWAIT(a->sent == 2);
         CHECK(is_filled(target, bytes, bytes) && !target[-1] && !target[bytes]);
 
+        if (!tested->get)
+            continue;
         if (bytes % 2)
             to.region = NULL;
         OK(tested->get(a->instance, 1, remote, (uintptr_t)target, &to));
@@ -251,7 +254,7 @@ TEST(wakes_up, .applies = can_sleep)
                     fds[side] = drive(both[side]) ? -1 : tested->arm(both[side]->instance);
     }
     /* And an idle one can sleep. */
-    AWAIT((fd = tested->arm(b->instance)) >= 0 && !is_readable(fd, 20));
+    AWAIT((fd = tested->arm(b->instance)) >= 0 && !is_readable(fd, can_only_nap ? 0 : 20));
 }
 
 TEST(closing_keeps_what_was_sent)

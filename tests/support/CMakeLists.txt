@@ -28,7 +28,7 @@ endif()
 add_library(rlx_gtest_main STATIC runs.cc)
 target_compile_definitions(rlx_gtest_main PRIVATE
   RLXTEST_HAS_SIMULATOR=$<AND:$<BOOL:${RLX_HAVE_CUDA}>,$<NOT:$<BOOL:${RLX_TEST_HARDWARE}>>>
-  RLXTEST_HAS_UCX=$<BOOL:${RLX_HAVE_UCX}> RLXTEST_HAS_MPI=$<BOOL:${RLX_HAVE_MPI}>)
+  RLXTEST_HAS_UCX=$<BOOL:${RLX_HAVE_UCX}> RLXTEST_HAS_OFI=$<BOOL:${RLX_HAVE_OFI}> RLXTEST_HAS_MPI=$<BOOL:${RLX_HAVE_MPI}>)
 target_compile_options(rlx_gtest_main PRIVATE -O0 -fno-sanitize=all)
 target_link_libraries(rlx_gtest_main PUBLIC GTest::gtest)
 

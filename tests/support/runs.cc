@@ -64,7 +64,8 @@ bool matches(const std::string &pattern, const std::string &test)
 
 bool build_has(Needs needs)
 {
-    const bool available[] = {true, RLXTEST_HAS_SIMULATOR, RLXTEST_HAS_UCX, RLXTEST_HAS_MPI};
+    const bool available[] = {true, RLXTEST_HAS_SIMULATOR, RLXTEST_HAS_UCX, RLXTEST_HAS_OFI,
+                              RLXTEST_HAS_MPI};
     return available[static_cast<int>(needs)];
 }
 

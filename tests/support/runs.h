@@ -17,7 +17,7 @@
 namespace rlxtest {
 
 /* A build that lacks this leaves the environment out. */
-enum class Needs { nothing, simulator, ucx, mpi };
+enum class Needs { nothing, simulator, ucx, ofi, mpi };
 
 /* Variables and labels have spaces between them. */
 struct Environment {
@@ -30,11 +30,12 @@ namespace env {
 
 constexpr Environment tcp = {"tcp", "RLX_NET=tcp"};
 constexpr Environment ucx = {"ucx", "RLX_NET=ucx", "heavy", Needs::ucx};
+constexpr Environment ofi = {"ofi", "RLX_NET=ofi", "long", Needs::ofi};
 constexpr Environment mpi = {"mpi",
                              "RLXTEST_MPI_NETWORK=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self "
                              "OMPI_MCA_oob_tcp_if_include=lo",
                              "heavy", Needs::mpi};
-#define EACH_NETWORK env::tcp, env::ucx, env::mpi
+#define EACH_NETWORK env::tcp, env::ucx, env::ofi, env::mpi
 
 /* These spread every World over two nodes. */
 constexpr Environment two_nodes = {"two-nodes", "RLX_NET=tcp RLXTEST_NODES=01"};

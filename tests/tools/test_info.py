@@ -34,6 +34,7 @@ class InfoTest(ProgramTest):
         self.assertRegex(out, r"^Build\n  \S+: ")
         self.assertRegex(out, r"\nDevices\n  none: \S")
         self.assertRegex(out, r"\nNetworks\n  tcp\n  (ucx: \d|no ucx: \S)")
+        self.assertRegex(out, r"\n  (ofi: \d+\.\d+ \w|no ofi: \S)")
         self.assertIn("RLX_TIMEOUT = 12 (default: 600)", out)
         self.assertIn("RLX_DEBUG (default: warn)", out)
         self.assertNotIn("hunter2", out)

@@ -67,14 +67,16 @@ static void print_topology(void)
 
 static rlxResult_t print_networks(void)
 {
-    const char *version = "";
-    const rlxResult_t result = rlxGetUcxVersion(&version);
+    static const char *const loaded[] = {"ucx", "ofi"};
+    rlxResult_t result = rlxSuccess;
 
     printf("\nNetworks\n  tcp\n");
-    if (*version)
-        printf("  ucx: %s\n", version);
-    else
-        printf("  no ucx: %s\n", rlxGetLastError(NULL));
+    for (size_t i = 0; result == rlxSuccess && i < sizeof loaded / sizeof *loaded; i++) {
+        const char *version = "";
+        result = rlxGetNetVersion(loaded[i], &version);
+        printf("  %s%s: %s\n", *version ? "" : "no ", loaded[i],
+               *version ? version : rlxGetLastError(NULL));
+    }
     return result;
 }
 

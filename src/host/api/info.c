@@ -105,13 +105,19 @@ rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info)
     return rlxSuccess;
 }
 
-rlxResult_t rlxGetUcxVersion(const char **version)
+rlxResult_t rlxGetNetVersion(const char *name, const char **version)
 {
+    RLX_NEED(name);
     RLX_NEED(version);
-    const rlx_loaded_net ucx = rlx_net_load_ucx();
-    *version = ucx.version;
-    return ucx.api ? rlxSuccess : rlx_error_repeat(rlxSuccess, ucx.why);
+    const rlx_builtin_net *net = rlx_net_registry_find(name);
+    if (!net)
+        return RLX_REFUSE("rlxGetNetVersion: rlx has no network \"%.64s\"", name);
+    const rlx_loaded_net loaded = net->load();
+    *version = loaded.version;
+    return loaded.api ? rlxSuccess : rlx_error_repeat(rlxSuccess, loaded.why);
 }
+
+rlxResult_t rlxGetUcxVersion(const char **version) { return rlxGetNetVersion("ucx", version); }
 
 rlxResult_t rlxGetLocalRank(int *localRank)
 {

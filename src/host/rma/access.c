@@ -100,7 +100,8 @@ rlxResult_t rlx_access_get(rlx_agent *agent, rlx_sym_address from, void *to, siz
                            bool blocking)
 {
     RLX_TRY(rlx_agent_enter(agent));
-    return rlx_agent_leave(agent, rlx_native_reaches(agent, from)
+    return rlx_agent_leave(agent, rlx_native_reaches(agent, from) &&
+                                          rlx_net_has_get(&agent->aggregator.transport)
                                       ? move_natively(agent, RLX_NET_GET, from, to, bytes, blocking)
                                       : get_as_records(agent, from, to, bytes, blocking));
 }

@@ -95,10 +95,28 @@ bool rlx_rdma_list_ports(rlx_net_devices *ports, char why[RLX_MESSAGE_BYTES])
     return !ports->count;
 }
 
-bool rlx_rdma_port_is_mlx5(const rlx_device_name *port)
+/* `driver` is a line of the card's uevent file. */
+static bool has_driver(const rlx_device_name *port, const char *driver)
 {
     char path[128];
     snprintf(path, sizeof path, ADAPTERS "%.*s/device/uevent", (int)strcspn(port->text, ":"),
              port->text);
-    return file_says(path, "DRIVER=mlx5_core");
+    return file_says(path, driver);
+}
+
+bool rlx_rdma_port_is_mlx5(const rlx_device_name *port)
+{
+    return has_driver(port, "DRIVER=mlx5_core");
+}
+
+const char *rlx_fabric_find_provider(void)
+{
+    rlx_net_devices ports;
+    if (access("/sys/class/cxi/cxi0", F_OK) == 0)
+        return "cxi";
+    rlx_rdma_list_ports(&ports, NULL);
+    for (int i = 0; i < ports.count; i++)
+        if (has_driver(&ports.names[i], "DRIVER=efa"))
+            return "efa";
+    return NULL;
 }

@@ -12,3 +12,7 @@ bool rlx_rdma_list_ports(rlx_net_devices *ports, char why[RLX_MESSAGE_BYTES]);
 
 /* Whether the port's card has NVIDIA's mlx5 driver. */
 bool rlx_rdma_port_is_mlx5(const rlx_device_name *port);
+
+/* The provider of libfabric that is the native interface of this node's fabric: "cxi" for HPE's
+ * Slingshot, "efa" for AWS's EFA, or NULL. */
+const char *rlx_fabric_find_provider(void);

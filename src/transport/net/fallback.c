@@ -1,9 +1,9 @@
-/* Moves a net transport from UCX to its standby network, TCP, when a path of UCX's fails.
+/* Moves a net transport from UCX or libfabric to its standby network, TCP, when a path fails.
  *
- * UCX takes minutes to notice a cut, and cannot tell one from a peer that has finished. So a rank
- * that is owed an answer and hears nothing asks the peer on the standby. If the peer keeps
- * answering there and nowhere else, the path has failed. A peer that is stopped or gone answers
- * nowhere, and is left to the watchdog.
+ * UCX, which stands for both here, takes minutes to notice a cut, and cannot tell one from a peer
+ * that has finished. So a rank that is owed an answer and hears nothing asks the peer on the
+ * standby. If the peer keeps answering there and nowhere else, the path has failed. A peer that is
+ * stopped or gone answers nowhere, and is left to the watchdog.
  *
  * The rank then closes its whole instance, which is the one way to get every buffer back from UCX,
  * and each peer does so when it first gets a message on the standby. Nothing is lost, because a

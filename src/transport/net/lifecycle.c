@@ -43,7 +43,7 @@ rlxResult_t rlx_net_open(rlx_net_transport *net, rlx_bootstrap *b, const rlx_nod
                         .memoryKind = net->has_device_memory ? rlxMemDevice : rlxMemHost};
     RLX_TRY(rlx_net_open_networks(net, b, settings));
     const rlxNet_t *api = net->network.api;
-    net->has_rma = api->importKey && api->put && api->get && api->flush;
+    net->has_rma = api->importKey && api->put && api->flush;
 
     net->peers = calloc(team->nranks, sizeof(rlx_net_peer *));
     if (!net->peers)

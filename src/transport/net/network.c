@@ -35,6 +35,20 @@ static void report_waste(const rlx_bootstrap *b, const rank_info *all, const cha
             rlx_bootstrap_name(b, b->rank), why);
 }
 
+/* Whether this node has what auto wants the network for. Elsewhere it would run over TCP, and have
+ * every send acknowledged there. */
+static bool suits_node(const rlx_builtin_net *net, rank_info *mine, char why[RLX_MESSAGE_BYTES])
+{
+    rlx_net_devices ports = {0};
+    if (!net->needs_rdma && !net->native_provider)
+        return true;
+    if (net->needs_rdma)
+        mine->wastes_rdma |= rlx_rdma_list_ports(&ports, why);
+    const bool suits = net->needs_rdma ? ports.count > 0 : net->native_provider() != NULL;
+    mine->has_ports |= suits;
+    return suits;
+}
+
 /* `why` gets the reason for `wastes_rdma`. */
 static rlxResult_t load_candidates(rank_info *mine, const rlx_settings *settings, int rank,
                                    char why[RLX_MESSAGE_BYTES])
@@ -48,27 +62,28 @@ static rlxResult_t load_candidates(rank_info *mine, const rlx_settings *settings
                         settings->net);
     for (int i = 0; i < RLX_BUILTIN_NET_COUNT && !settings->network.size; i++) {
         const rlx_builtin_net *net = &rlx_builtin_nets[i];
-        rlx_net_devices ports;
-        if ((settings->encrypt && !net->can_encrypt) || (forced && net != forced))
+        if ((settings->encrypt && !net->can_encrypt) || (forced && net != forced) ||
+            (!suits_node(net, mine, why) && !forced))
             continue;
-        if (net->needs_rdma) {
-            mine->wastes_rdma = rlx_rdma_list_ports(&ports, why);
-            mine->has_ports = ports.count > 0;
-            /* Such a network would run over TCP, and have every send acknowledged there. */
-            if (!ports.count && !forced)
-                continue;
-        }
         const rlx_loaded_net loaded = net->load();
+        const char *native = net->native_provider && !forced ? net->native_provider() : "";
         mine->eager_bytes[i] = rlx_net_eager_bytes(net->name);
-        if (loaded.api)
+        if (loaded.api && strstr(loaded.version, native))
             snprintf(mine->versions[i], sizeof mine->versions[i], "%s", loaded.version);
         else if (forced)
             return RLX_BLAME(rlxUnsupported, rlxErrorNetwork, rank,
                              "RLX_NET is %s, but rank %d cannot use %s: %s", net->name, rank,
                              net->title, loaded.why);
+        else if (loaded.api)
+            mine->wastes_rdma = snprintf(why, RLX_MESSAGE_BYTES,
+                                         "%s offers %s, and not its provider %s: see FI_PROVIDER",
+                                         net->title, loaded.version, native) > 0;
         else
             mine->wastes_rdma = snprintf(why, RLX_MESSAGE_BYTES, "%s", loaded.why) > 0;
     }
+    /* One network that can use the hardware is enough. */
+    for (int i = 0; i < RLX_BUILTIN_NET_COUNT - 1 && !forced; i++)
+        mine->wastes_rdma &= !*mine->versions[i];
     return rlx_random(&mine->nonce, sizeof mine->nonce);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/settings.h"
+#include "transport/machine/ports.h"
 
 #include <math.h>
 
@@ -12,6 +13,7 @@ double rlx_ucx_rendezvous_bytes(void);
 /* The rows are in the order in which RLX_NET=auto prefers them, and the last suits every rank.
  * The folder `name` defines rlx_net_load_<name>(). */
 #define RLX_BUILTIN_NETS(ROW)                                                                      \
+    ROW(ofi, .title = "libfabric", .native_provider = rlx_fabric_find_provider)                    \
     ROW(ucx, .title = "UCX", .needs_rdma = true, .eager_bytes = rlx_ucx_rendezvous_bytes)          \
     ROW(tcp, .title = "TCP", .can_encrypt = true)
 
@@ -28,6 +30,9 @@ typedef struct {
     bool needs_rdma;              /* auto takes it only where every rank has a usable RDMA port */
     bool can_encrypt;             /* as in rlxNet_t, but known before its library is loaded */
     double (*eager_bytes)(void);  /* its rendezvous threshold on this node; NULL if it has none */
+    /* If it is set, auto takes the network only where this names a provider, and its version does
+     * too. */
+    const char *(*native_provider)(void);
 } rlx_builtin_net;
 
 #define RLX_DECLARE_NET(name, ...) rlx_loaded_net rlx_net_load_##name(void);

@@ -278,8 +278,9 @@ static inline bool rlx_net_link_has_events(const rlx_net_link *link)
 rlx_net_link *rlx_net_take_events(rlx_net_transport *net);
 rlx_net_link *rlx_net_next_event(rlx_net_transport *net, rlx_net_link *link, bool keep);
 
-/* Whether the network has its own put and get, which the next three functions need. */
+/* Whether the network has its own put, which the next three functions need, and its own get. */
 static inline bool rlx_net_has_rma(const rlx_net_transport *net) { return net->has_rma; }
+static inline bool rlx_net_has_get(const rlx_net_transport *net) { return net->network.api->get; }
 
 /* Registers memory for peers to access, and copies its key, since a failure frees the network's. */
 rlxResult_t rlx_net_expose(rlx_net_transport *net, void *data, size_t bytes, void **region,

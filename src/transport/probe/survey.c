@@ -132,7 +132,8 @@ static void measure(survey *s)
     rlx_probed_path paths[RLX_MAX_PROBED_PATHS];
     int starts[RLX_MAX_CABLES + 1] = {0};
     /* Without cables, the rate is of use only to TCP. */
-    if (s->node == 0 && (cables->count || strcmp(s->probe.settings->net, "ucx") != 0)) {
+    const char *net = s->probe.settings->net;
+    if (s->node == 0 && (cables->count || (strcmp(net, "ucx") != 0 && strcmp(net, "ofi") != 0))) {
         const rlx_address to = choose_common_end(s);
         starts[0] = add_paths(s, &to, paths, 0);
     }

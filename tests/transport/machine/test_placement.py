@@ -167,6 +167,19 @@ class TwoNodes(Jobs):
             warnings = re.findall(r"(?i)warn.* has RDMA hardware.*", err)
             self.assertEqual([reason in line for line in warnings], [True] if reason else [], err)
 
+    @unittest.skipUnless(os.environ.get("TEST_OFI"), "there is no libfabric")
+    def test_libfabric_takes_the_nearest_interface(self):
+        self.assertEqual(self.wired(0x20, "RLX_NET=ofi")[1], ["fab3"])
+
+    @unittest.skipUnless(os.environ.get("TEST_OFI"), "there is no libfabric")
+    def test_the_default_tries_libfabric_on_its_own_fabrics(self):
+        err = self.wired(0x15, "RLX_SOCKET_IFNAME=mgmt", RDMA="cxi")[0].err
+        self.assertRegex(err, r"WARN.* has RDMA hardware.* and not its provider cxi")
+        for rdma, is_tried in [("efa", True), ("1", False)]:
+            err = self.wired(0x15, "RLX_SOCKET_IFNAME=mgmt", "LD_DEBUG=files", RDMA=rdma)[0].err
+            self.assertEqual("libfabric.so.1" in err, is_tried)
+            self.assertIn("other nodes: tcp", err)
+
     def test_ucx_is_given_the_nearest_rdma_ports_that_are_up(self):
         result, _ = self.wired(0x15, "RLX_SOCKET_IFNAME=mgmt", RDMA="1")
         self.assertIn("UCX may use mlx5_1:1\n", result.err)

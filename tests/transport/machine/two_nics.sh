@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs a command as two ranks, on nodes that have the interfaces of two_sockets.xml, and prints what
 # each wire carried. With RDMA=1 they also seem to have its RDMA ports, of which mlx5_2's is down,
-# and with RDMA=hidden they lack those ports' devices, as a container may.
+# and with RDMA=hidden they lack those ports' devices, as a container may. With RDMA=efa or RDMA=cxi
+# the cards seem to be of that kind.
 set -euo pipefail
 # shellcheck source=scripts/cluster
 source "$(dirname "$0")/../../../scripts/cluster"
@@ -24,6 +25,12 @@ show_ports() {
         mkdir -p "/sys/class/infiniband/mlx5_$n/ports/1"
         echo "4: ${states[n]}" >"/sys/class/infiniband/mlx5_$n/ports/1/state"
     done
+    mkdir /sys/class/infiniband/mlx5_0/device
+    echo "DRIVER=$RDMA" >/sys/class/infiniband/mlx5_0/device/uevent
+    if [[ $RDMA == cxi ]]; then
+        rm -r /sys/class/infiniband
+        mkdir -p /sys/class/cxi/cxi0
+    fi
 }
 
 if [[ ${RLX_RANK:-} ]]; then

@@ -20,6 +20,7 @@ add_executable(net_outage_test ${file})
 target_link_libraries(net_outage_test PRIVATE net_rig)
 rlx_discover_tests(net.tcp.outage COMMAND net_outage_test tcp)
 rlx_discover_tests(net.ucx.outage COMMAND net_outage_test ucx ENV UCX_TLS=tcp)
+rlx_discover_tests(net.ofi.outage COMMAND net_outage_test ofi LABELS long)
 
 # Each other file is a network, whose tests share a process. ThreadSanitizer does not see the locks
 # of UCX or any other library.
@@ -31,10 +32,15 @@ foreach(file ${files})
   target_link_libraries(net_${net}_test PRIVATE net_suite)
   rlx_add_test(net.${net} COMMAND net_${net}_test ${${net}_options})
 endforeach()
-if(RLX_HAVE_UCX)
-  target_compile_definitions(net_ucx_test PRIVATE RLX_HAVE_UCX)
-  target_include_directories(net_ucx_test SYSTEM PRIVATE ${RLX_UCX_INCLUDE_DIR})
-endif()
+# Before libfabric 1.18, rlx prefers "net" to this provider.
+rlx_add_test(net.ofi.tcp COMMAND net_ofi_test ENV FI_PROVIDER=tcp LABELS long)
+foreach(net ucx ofi)
+  string(TOUPPER ${net} library)
+  if(RLX_HAVE_${library})
+    target_compile_definitions(net_${net}_test PRIVATE RLX_HAVE_${library})
+    target_include_directories(net_${net}_test SYSTEM PRIVATE ${RLX_${library}_INCLUDE_DIR})
+  endif()
+endforeach()
 
 rlx_claim(file test_gpu_memory.py)
 if(RLX_HAVE_UCX AND TARGET simgpu AND NOT RLX_TEST_HARDWARE AND RLX_BUILD_PROGRAMS)

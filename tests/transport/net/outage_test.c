@@ -1,4 +1,4 @@
-/* Usage: net_outage_test tcp|ucx [TEST...]
+/* Usage: net_outage_test tcp|ucx|ofi [TEST...]
  *
  * A link that is down or slow. It is the loopback of a network namespace that this program makes.
  */

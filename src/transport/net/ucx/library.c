@@ -1,19 +1,18 @@
 #include "transport/net/ucx/library.h"
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "transport/net/exit_guard.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdarg.h>
-#include <stdatomic.h>
+
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define OLDEST_MINOR 13
-#define SECONDS_TO_LEAVE 1
+
 #define CURE "install UCX 1.13 or later (Debian: libucx0), or set RLX_NET=tcp"
 
 rlx_ucp_functions rlx_ucp;
@@ -25,36 +24,17 @@ typedef enum { LOG_STOP, LOG_CONTINUE } log_result;
 static char version[32], problem[RLX_MESSAGE_BYTES];
 static bool loaded_first;
 
-static _Atomic pid_t loader; /* a child of fork() has none of the callers */
-static atomic_int callers;
-static atomic_bool is_exiting;
-static RLX_THREAD_LOCAL bool exits_here;
-
 bool rlx_ucx_enter(rlx_ucx_log *log)
 {
     rlx_ucx_thread_log = log;
-    callers++;
-    return !is_exiting || exits_here;
+    return rlx_exit_guard_enter();
 }
 
 void rlx_ucx_leave(void)
 {
-    callers--;
+    rlx_exit_guard_leave();
     rlx_ucx_thread_log = NULL;
 }
-
-static void shut_out_other_threads(void)
-{
-    is_exiting = exits_here = true;
-    if (loader != getpid())
-        return;
-    for (const double limit = rlx_real_time() + SECONDS_TO_LEAVE;
-         callers > (rlx_ucx_thread_log != NULL) && rlx_real_time() < limit;)
-        rlx_sleep(100e-6);
-}
-
-/* Registered this early, the handler runs after the program's own, which may still use rlx. */
-__attribute__((constructor(101))) static void await_exit(void) { atexit(shut_out_other_threads); }
 
 static log_result divert_log(const char *file, unsigned line, const char *function,
                              ucs_log_level_t level, const void *config, const char *format,
@@ -107,7 +87,7 @@ static void load(void)
         snprintf(problem, sizeof problem, "cannot load UCX (%.200s): " CURE, dlerror());
         return;
     }
-    loader = getpid();
+    rlx_exit_guard_start();
     install_handlers(library);
 
 #define FIND(name) rlx_ucp.name = find(library, "ucp_" #name);

@@ -43,8 +43,7 @@ typedef struct {
 
 extern RLX_THREAD_LOCAL rlx_ucx_log *rlx_ucx_thread_log;
 
-/* Returns false if another thread is in exit(), and is about to run UCX's destructors. The caller
- * then leaves UCX alone. rlx_ucx_leave() follows either way. */
+/* These also do what those of exit_guard.h do. */
 bool rlx_ucx_enter(rlx_ucx_log *log);
 void rlx_ucx_leave(void);
 

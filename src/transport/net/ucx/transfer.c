@@ -2,7 +2,6 @@
 #include "transport/net/ucx/ucx.h"
 
 #include "base/error.h"
-#include "transport/net/proof.h"
 
 #include <string.h>
 
@@ -118,31 +117,6 @@ static uint64_t prove(const rlxNetSetup_t *setup, rlx_ucx_am_header am, int to, 
     return rlx_net_proof(setup, &am, sizeof am);
 }
 
-/* Whether this is the first message with that number. UCX may reorder them. */
-static bool take_serial(rlx_ucx_peer *peer, uint64_t serial)
-{
-    for (size_t i = 0; i < peer->early.count; i++)
-        if (peer->early.at[i] == serial)
-            return false;
-    if (serial < peer->serial_in)
-        return false;
-    if (serial > peer->serial_in) {
-        peer->ucx->starved |= !RLX_PUSH(peer->early, serial);
-        return true;
-    }
-    peer->serial_in++;
-    for (size_t i = 0; i < peer->early.count;) {
-        if (peer->early.at[i] != peer->serial_in) {
-            i++;
-            continue;
-        }
-        peer->early.at[i] = peer->early.at[--peer->early.count];
-        peer->serial_in++;
-        i = 0;
-    }
-    return true;
-}
-
 /* Returns NULL for a message that is forged or replayed. */
 static rlx_ucx_peer *identify(rlx_ucx *ucx, const rlx_ucx_am_header *am, const void *data,
                               size_t bytes)
@@ -152,7 +126,7 @@ static rlx_ucx_peer *identify(rlx_ucx *ucx, const rlx_ucx_am_header *am, const v
         return NULL;
     rlx_ucx_peer *peer = rlx_ucx_find_peer(ucx, (int)am->from);
     ucx->starved |= !peer;
-    return peer && take_serial(peer, am->serial) ? peer : NULL;
+    return peer && rlx_net_take_serial(&peer->serials_in, am->serial, &ucx->starved) ? peer : NULL;
 }
 
 /* Returning UCS_OK without receiving a rendezvous drops it. */

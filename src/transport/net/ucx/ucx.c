@@ -253,7 +253,7 @@ static void ucx_close(void *net, double seconds)
     for (int rank = 0; ucx->peers && rank < ucx->setup->nranks; rank++) {
         if (ucx->peers[rank]) {
             free(ucx->peers[rank]->introduction);
-            free(ucx->peers[rank]->early.at);
+            free(ucx->peers[rank]->serials_in.early.at);
         }
         free(ucx->peers[rank]);
     }

@@ -3,7 +3,7 @@
  * buffer if it is small, and else received by rendezvous. */
 #pragma once
 
-#include "base/vector.h"
+#include "transport/net/proof.h"
 #include "transport/net/ucx/library.h"
 
 #include <rlx/net.h>
@@ -32,9 +32,8 @@ typedef struct rlx_ucx_peer {
     void *introduction;
     double first_try, last_try, next_try; /* `next_try` is 0 unless it waits for that */
 
-    /* Messages are numbered, so that none is taken twice. */
-    uint64_t serial_out, serial_in; /* the next to send; the first that has not come */
-    RLX_VECTOR(uint64_t) early;     /* those after that which have */
+    uint64_t serial_out;
+    rlx_net_serials serials_in;
 
     unsigned begun, said, heard; /* a bit for each step of the handshake */
     bool ready;

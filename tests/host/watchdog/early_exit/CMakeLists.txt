@@ -11,3 +11,6 @@ if(RLX_HAVE_UCX)
   rlx_discover_tests(early_exit.ucx COMMAND early_exit_test ucx
                      ENV ${env} UCX_NET_DEVICES=lo UCX_TLS=tcp,self)
 endif()
+if(RLX_HAVE_OFI)
+  rlx_discover_tests(early_exit.ofi COMMAND early_exit_test ofi ENV ${env} LABELS long)
+endif()

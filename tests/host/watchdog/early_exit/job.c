@@ -1,4 +1,4 @@
-/* Usage: early_exit_test shm|tcp|ucx [TEST...] */
+/* Usage: early_exit_test shm|tcp|ucx|ofi [TEST...] */
 #include "job.h"
 
 #include <signal.h>

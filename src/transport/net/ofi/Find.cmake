@@ -1,0 +1,12 @@
+# Finds only the headers: the library is loaded at run time.
+option(RLX_WITH_OFI "Build the libfabric network if its headers are found" ON)
+set(RLX_HAVE_OFI OFF)
+set(ofi_found "no")
+if(RLX_WITH_OFI)
+  find_path(RLX_OFI_INCLUDE_DIR rdma/fi_tagged.h DOC "The folder with libfabric's headers")
+  if(RLX_OFI_INCLUDE_DIR)
+    set(RLX_HAVE_OFI ON)
+    set(ofi_found "${RLX_OFI_INCLUDE_DIR}")
+  endif()
+endif()
+list(APPEND networks_found "libfabric:    ${ofi_found}")
