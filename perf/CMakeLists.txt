@@ -12,7 +12,7 @@ endif()
 
 add_custom_target(perf)
 foreach(path all_reduce all_gather reduce_scatter broadcast reduce alltoall gather scatter sendrecv
-             rma/put rma/get rma/histogram rma/index_gather)
+             rma/put rma/get rma/fetch_add rma/histogram rma/index_gather)
   get_filename_component(name ${path} NAME)
   add_executable(${name}_perf ${path}.c)
   target_link_libraries(${name}_perf PRIVATE rlx_perf)

@@ -62,8 +62,15 @@ RLX_API rlxResult_t rlxFlush(rlxComm_t comm, rlxStream_t stream);
 /** Where this rank, or its GPU, can load and store `peer`'s copy of `sym`; NULL if it cannot. */
 RLX_API rlxResult_t rlxSymPeerPointer(void **ptr, const void *sym, int peer, rlxComm_t comm);
 
-/** Host memory for this rank alone that is registered with the network, for sources and
- * destinations. Any memory will do for those; this spares a fabric the work of registering it. It
+/** The place of `sym` in its heap, which is the same on all ranks and can be sent to them. */
+RLX_API rlxResult_t rlxSymToOffset(uint64_t *offset, const void *sym, rlxComm_t comm);
+
+/** This rank's pointer to that place in the heap of this `kind`. It must be in an allocation. */
+RLX_API rlxResult_t rlxSymFromOffset(void **sym, uint64_t offset, rlxMemKind_t kind,
+                                     rlxComm_t comm);
+
+/** Host memory that this rank allocates alone. Others can reach it by rlxLocalGetHandle(). As a
+ * source or a destination, it spares a fabric the work of registering memory. It
  * is aligned to 256 bytes, counts toward a limit of RLX_HEAP_SIZE, and goes with `comm`. */
 RLX_API rlxResult_t rlxLocalAlloc(void **ptr, size_t bytes, rlxComm_t comm);
 
@@ -131,6 +138,35 @@ RLX_API rlxResult_t rlxAtomicCompareSwap(void *sym, uint64_t expected, uint64_t 
                                          rlxDataType_t type, int peer, rlxComm_t comm,
                                          rlxStream_t stream);
 
+/* Handles, for memory from rlxLocalAlloc(). The owner's thread for messages carries these calls
+ * out, so the communicator must have had a mailbox. They take the host's streams, and complete as
+ * their namesakes above do, except that a blocking one always waits for the owner's answer.
+ *
+ * A handle whose memory has been freed touches nothing. A blocking call then returns
+ * rlxInvalidArgument, and for any other the next rlxFlush() does. If a barrier, a group's end or
+ * finalize completes the call first, that fails the communicator. */
+
+/** It may be copied and sent to any rank of the communicator, and needs no freeing. */
+typedef struct {
+    int64_t rank;   /**< The owner. */
+    uint64_t bytes; /**< Of the allocation. */
+    uint64_t opaque[2];
+} rlxLocalHandle_t;
+
+/** `ptr` is what rlxLocalAlloc() gave. */
+RLX_API rlxResult_t rlxLocalGetHandle(rlxLocalHandle_t *handle, const void *ptr, rlxComm_t comm);
+
+RLX_API rlxResult_t rlxHandlePut(rlxLocalHandle_t handle, size_t offset, const void *src,
+                                 size_t bytes, rlxComm_t comm, rlxStream_t stream);
+RLX_API rlxResult_t rlxHandleGet(void *dst, rlxLocalHandle_t handle, size_t offset, size_t bytes,
+                                 rlxComm_t comm, rlxStream_t stream);
+RLX_API rlxResult_t rlxHandleAtomic(rlxLocalHandle_t handle, size_t offset, uint64_t value,
+                                    void *old, rlxDataType_t type, rlxAtomicOp_t op, rlxComm_t comm,
+                                    rlxStream_t stream);
+RLX_API rlxResult_t rlxHandleCompareSwap(rlxLocalHandle_t handle, size_t offset, uint64_t expected,
+                                         uint64_t value, void *old, rlxDataType_t type,
+                                         rlxComm_t comm, rlxStream_t stream);
+
 /* Messages, on host memory. Groups do not concern them. Each kind arrives in the order in which one
  * rank sent it to another. A send has copied its bytes when it returns; it waits while the way to
  * its receiver is full. */
@@ -140,7 +176,9 @@ typedef int rlxMailbox_t;
 
 #define RLX_MAX_MAILBOXES 4096
 #define RLX_MAX_HANDLERS 65536
+/** The longest active message that travels in a batch, and the longest of all. */
 #define RLX_MAX_ACTIVE_BYTES 16384
+#define RLX_MAX_LONG_ACTIVE_BYTES ((uint64_t)4 << 30)
 
 #define RLX_ANY_RANK (-1)
 #define RLX_ANY_TAG (-1)
@@ -156,8 +194,9 @@ typedef struct {
 } rlxActiveMessage_t;
 
 /** It runs on one of rlx's threads, or inside a call of this header's, a barrier or a group's end.
- * A rank's handlers on a communicator run one at a time. Of rlx it may call only rlxActiveReply()
- * and the queries of <rlx/rlx.h>, and it must not wait for other ranks or threads. */
+ * A rank's handlers on a communicator run one at a time. Of rlx it may call only rlxActiveReply(),
+ * rlxLocalFree() and the queries of <rlx/rlx.h>, and it must not wait for other ranks or threads.
+ */
 typedef void (*rlxHandler_t)(const rlxActiveMessage_t *message);
 
 /** All ranks call this with as many handlers, outside any group, and it waits for them. A handler
@@ -171,12 +210,14 @@ RLX_API rlxResult_t rlxMailboxCreate(rlxMailbox_t *mailbox, const rlxHandler_t *
 RLX_API rlxResult_t rlxMailboxDestroy(rlxMailbox_t mailbox, rlxComm_t comm);
 
 /** Have `peer`, or RLX_ALL_RANKS with this one, run its handler number `handler` on a copy of at
- * most RLX_MAX_ACTIVE_BYTES. Messages to one rank travel in batches: when a batch is full, at a
- * flush, or after a few milliseconds. */
+ * most RLX_MAX_LONG_ACTIVE_BYTES. Short messages to one rank travel in batches: when a batch is
+ * full, at a flush, or after a few milliseconds. A long one goes at once, and waits while its
+ * receiver holds 64 MiB of others. */
 RLX_API rlxResult_t rlxActiveSend(int handler, const void *data, size_t bytes, int peer,
                                   rlxMailbox_t mailbox, rlxComm_t comm);
 
-/** Inside a handler, once: send an active message back. A reply cannot be replied to. */
+/** Inside a handler, once: send an active message of any length back. A reply cannot be replied to.
+ */
 RLX_API rlxResult_t rlxActiveReply(const rlxActiveMessage_t *message, int handler, const void *data,
                                    size_t bytes);
 

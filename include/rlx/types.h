@@ -68,6 +68,16 @@ typedef enum {
     rlxMaxErrorOrigin = INT_MAX
 } rlxErrorOrigin_t;
 
+/** What the `expected` and `actual` of an error are. */
+typedef enum {
+    rlxQuantityNone = 0,
+    rlxQuantityType = 1,  /**< An rlxDataType_t. */
+    rlxQuantityCount = 2, /**< A number of elements. */
+    rlxQuantityBytes = 3,
+    rlxQuantityIndex = 4, /**< The number of elements, and the index that is not below it. */
+    rlxMaxQuantity = INT_MAX
+} rlxQuantity_t;
+
 typedef struct {
     size_t size;
     rlxResult_t result;
@@ -75,6 +85,10 @@ typedef struct {
     int rank; /**< The rank at fault, or -1. Of two that disagree, the other one. */
     rlxErrorOrigin_t origin;
     int status; /**< What `origin` returned, perhaps on another rank. */
+    /** Where something does not fit: what there is room for, and what was asked or sent. Where two
+     * ranks disagree: `actual` is what `rank` has, and `expected` what the other has. */
+    uint64_t expected, actual;
+    int64_t quantity; /**< An rlxQuantity_t. */
 } rlxErrorDetails_t;
 
 typedef enum {

@@ -31,13 +31,19 @@ static void join(perf_bench *b)
 
 void perf_bench_open(perf_bench *b, const perf_program *program, int argc, char **argv)
 {
-    *b = (perf_bench){.options = perf_rma_parse(program, argc, argv)};
+    *b = (perf_bench){0};
+    b->options = perf_rma_parse(program, argc, argv, &b->target_computes);
     b->job = perf_job_start(&b->options);
     b->me = perf_job_member(&b->job, 0);
     b->rank = b->me.index;
     b->nranks = b->me.count;
     b->on_gpu = b->options.memory == PERF_DEVICE;
     join(b);
+    if (b->target_computes) {
+        perf_require(rlxSymAlloc((void **)&b->turns_ended, sizeof b->turns, rlxMemHost, b->comm),
+                     b->comm);
+        *b->turns_ended = 0;
+    }
     if (b->rank == 0)
         printf("# Times and checks %s\n# Ranks: %d (launcher: %s)\n# Memory: %s%s\n",
                program->about, b->nranks, b->job.launcher, b->options.symmetric ? "symmetric-" : "",
@@ -59,7 +65,37 @@ int perf_bench_close(perf_bench *b)
     return 0;
 }
 
+void perf_bench_end_rlx_turn(perf_bench *b)
+{
+    int token = 0;
+    b->turns++;
+    if (!b->target_computes)
+        perf_require(rlxAllReduce(&token, &token, 1, rlxInt, rlxSum, b->comm, RLX_STREAM_HOST),
+                     b->comm);
+    for (int rank = 1; b->target_computes && b->rank == 0 && rank < b->nranks; rank++)
+        perf_require(rlxPutSignal(NULL, NULL, 0, b->turns_ended, b->turns, rank, b->comm,
+                                  RLX_STREAM_HOST_DEFERRED),
+                     b->comm);
+    while (b->target_computes && b->rank != 0 &&
+           __atomic_load_n(b->turns_ended, __ATOMIC_ACQUIRE) < b->turns)
+        continue;
+}
+
 #ifdef PERF_HAVE_MPI
+void perf_bench_end_mpi_turn(const perf_bench *b)
+{
+    MPI_Request request;
+    int token = 0;
+    if (!b->target_computes) {
+        MPI_Allreduce(MPI_IN_PLACE, &token, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+        return;
+    }
+    MPI_Ibcast(&token, 1, MPI_INT, 0, MPI_COMM_WORLD, &request);
+    for (int is_over = 0; !is_over; MPI_Test(&request, &is_over, MPI_STATUS_IGNORE))
+        for (const double start = perf_seconds(); b->rank != 0 && perf_seconds() - start < 100e-6;)
+            continue;
+}
+
 /* The hints grant MPI the freedoms that rlx has. */
 void perf_bench_open_window(perf_bench *b, size_t bytes, int unit)
 {

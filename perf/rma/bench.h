@@ -12,10 +12,12 @@ typedef struct {
     const char *size_help, *group_help;
     const char *defaults[7]; /* flags, up to a NULL */
     bool host_only;
+    bool has_target; /* it takes --target */
 } perf_program;
 
 /* Ends the program after --help, or on a bad flag. */
-perf_options perf_rma_parse(const perf_program *program, int argc, char **argv);
+perf_options perf_rma_parse(const perf_program *program, int argc, char **argv,
+                            bool *target_computes);
 
 /* It must not move in memory. */
 typedef struct {
@@ -26,7 +28,9 @@ typedef struct {
     rlxComm_t comm;
     bool on_gpu;
     perf_gpu gpu;
-    long long wrong; /* on all ranks, so far */
+    bool target_computes;
+    uint64_t *turns_ended, turns; /* a symmetric signal, and its next value */
+    long long wrong;              /* on all ranks, so far */
 #ifdef PERF_HAVE_MPI
     MPI_Win window;
 #endif
@@ -46,6 +50,12 @@ void perf_bench_close_window(perf_bench *b);
 
 /* A barrier that also orders the rank's own loads and stores with calls on the window. */
 void perf_bench_barrier(const perf_bench *b);
+
+/* Rank 0 calls these at the end of its turn. The others meanwhile wait in an all-reduce of that
+ * library's, or compute. A computing rank makes no rlx call, but calls MPI every 100 us, without
+ * which MPI would never serve it. */
+void perf_bench_end_rlx_turn(perf_bench *b);
+void perf_bench_end_mpi_turn(const perf_bench *b);
 
 /* Returns the sum over all ranks, which also counts toward the exit status. */
 long long perf_bench_count_wrong(perf_bench *b, size_t wrong);

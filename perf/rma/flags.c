@@ -21,46 +21,67 @@ static void print_help(const perf_program *p)
            "      --ranks N              start N processes here, without MPI\n"
            "      --net NAME             what carries data between nodes: tcp, ucx, ofi or mpi\n"
            "      --compare mpi          time MPI's windows too, and print the ratio\n"
+           "%s"
            "  -h, --help                 print this\n\nDefaults:",
            p->size_help, p->group_help,
-           p->host_only ? "host" : "host, device, symmetric-host or symmetric-device (host)");
+           p->host_only ? "host" : "host, device, symmetric-host or symmetric-device (host)",
+           p->has_target
+               ? "      --target WHAT          it waits in an all-reduce, or computes (waits)\n"
+               : "");
     for (const char *const *word = p->defaults; *word; word++)
         printf(" %s", *word);
     printf("\n");
 }
 
-static void check_flags(const perf_program *p, int argc, char **argv)
+/* Copies the flags that the harness reads to `words`, and returns their number. */
+static int sift_flags(const perf_program *p, int argc, char **argv, char **words, bool *computes)
 {
-    static const struct option longs[] = {
-        {"minbytes", 1, NULL, 0},  {"maxbytes", 1, NULL, 0}, {"stepfactor", 1, NULL, 0},
-        {"agg_iters", 1, NULL, 0}, {"iters", 1, NULL, 0},    {"warmup_iters", 1, NULL, 0},
-        {"mem", 1, NULL, 0},       {"ranks", 1, NULL, 0},    {"net", 1, NULL, 0},
-        {"compare", 1, NULL, 0},   {"help", 0, NULL, 'h'},   {0}};
+    int count = 0;
+    static const struct option longs[] = {{"minbytes", 1, NULL, 0},
+                                          {"maxbytes", 1, NULL, 0},
+                                          {"stepfactor", 1, NULL, 0},
+                                          {"agg_iters", 1, NULL, 0},
+                                          {"iters", 1, NULL, 0},
+                                          {"warmup_iters", 1, NULL, 0},
+                                          {"mem", 1, NULL, 0},
+                                          {"ranks", 1, NULL, 0},
+                                          {"net", 1, NULL, 0},
+                                          {"compare", 1, NULL, 0},
+                                          {"help", 0, NULL, 'h'},
+                                          {"target", 1, NULL, 't'},
+                                          {0}};
 
     for (int word = optind, key;
          (key = getopt_long(argc, argv, "+:b:e:f:m:n:w:h", longs, NULL)) != -1; word = optind) {
-        if (key == '?')
+        if (key == '?' || (key == 't' && !p->has_target))
             PERF_REFUSE("unknown flag '%s'; --help lists them", argv[word]);
         if (key == 'h') {
             print_help(p);
             exit(0);
         }
+        if (key == 't' && !(*computes = strcmp(optarg, "computes") == 0) &&
+            strcmp(optarg, "waits") != 0)
+            PERF_REFUSE("--target takes waits or computes, not '%s'", optarg);
+        while (key != 't' && word < optind)
+            words[count++] = argv[word++];
     }
+    while (optind < argc)
+        words[count++] = argv[optind++];
     optind = 1;
+    return count;
 }
 
-perf_options perf_rma_parse(const perf_program *p, int argc, char **argv)
+perf_options perf_rma_parse(const perf_program *p, int argc, char **argv, bool *target_computes)
 {
-    check_flags(p, argc, argv);
 
     char **words = perf_calloc(argc + sizeof p->defaults / sizeof *p->defaults, sizeof *words);
     int count = 1;
     words[0] = argv[0];
     for (const char *const *word = p->defaults; *word; word++)
         words[count++] = (char *)*word;
-    memcpy(words + count, argv + 1, (argc - 1) * sizeof *words);
+    count += sift_flags(p, argc, argv, words + count, target_computes);
 
-    perf_options o = perf_options_parse(&(perf_collective){0}, count + argc - 1, words);
+    perf_options o = perf_options_parse(&(perf_collective){0}, count, words);
     o.argc = argc;
     o.argv = argv;
     free(words);
@@ -71,7 +92,7 @@ perf_options perf_rma_parse(const perf_program *p, int argc, char **argv)
     if (!o.min_bytes)
         PERF_REFUSE("the first size (-b) must be above 0");
     if (p->host_only && (o.memory == PERF_DEVICE || o.symmetric))
-        PERF_REFUSE("batches work on host memory only: --mem takes host");
+        PERF_REFUSE("these calls work on host memory only: --mem takes host");
     if (o.rival == PERF_MPI && o.max_bytes > INT_MAX)
         PERF_REFUSE("MPI has no counts above %d: lower -e", INT_MAX);
     return o;

@@ -29,7 +29,7 @@ static size_t window_for(const perf_options *o, size_t bytes)
 
 static void run_rlx(void *subject, int iters)
 {
-    const transfer *t = subject;
+    transfer *t = subject;
     const perf_bench *b = &t->bench;
     const size_t bytes = t->bytes, span = t->window * bytes;
     rlxStream_t stream = b->on_gpu ? b->gpu.stream : RLX_STREAM_HOST_DEFERRED;
@@ -45,6 +45,7 @@ static void run_rlx(void *subject, int iters)
         else
             perf_require(rlxFlush(b->comm, RLX_STREAM_HOST), b->comm);
     }
+    perf_bench_end_rlx_turn(&t->bench);
 }
 
 #ifdef PERF_HAVE_MPI
@@ -63,6 +64,7 @@ static void run_mpi(void *subject, int iters)
                 MPI_Get(t->own + at, bytes, MPI_BYTE, t->target, at, bytes, MPI_BYTE, b->window);
         MPI_Win_flush(t->target, b->window);
     }
+    perf_bench_end_mpi_turn(b);
 }
 #endif
 
@@ -204,7 +206,7 @@ int perf_transfer_main(bool puts, int argc, char **argv)
                                   "one transfer",
                                   "transfers between flushes, for bandwidth",
                                   {"-b8", "-e4M", "-f2", "-m64"},
-                                  .host_only = false};
+                                  .has_target = true};
     transfer t = {.puts = puts};
     const perf_options *o = &t.bench.options;
     double lowest = INFINITY;

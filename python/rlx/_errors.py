@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from typing import Literal
 
 
 class Result(enum.IntEnum):
@@ -40,11 +41,25 @@ class ErrorKind(enum.IntEnum):
     FAILED_EARLIER = 12
 
 
+# By rlxDataType_t.
+_TYPES = (
+    *("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"),
+    *("bfloat16", "float8_e4m3fn", "float8_e5m2"),
+)
+_Quantity = Literal["type", "count", "bytes", "index"]
+_QUANTITIES: tuple[_Quantity, ...] = ("type", "count", "bytes", "index")
+
+
 class Error(RuntimeError):
     """A failure, in the library's words. `rank` is the one at fault, if there is one.
 
     INVALID_ARGUMENT and INVALID_USAGE leave the communicator usable. Any other result is final.
+    If there is a `quantity`, the `actual` one did not fit the `expected` one. A type is its name.
     """
+
+    quantity: _Quantity | None = None
+    expected: int | str | None = None
+    actual: int | str | None = None
 
     def __init__(
         self,
@@ -57,3 +72,11 @@ class Error(RuntimeError):
         self.result = Result(result)
         self.rank = rank
         self.kind = ErrorKind(kind)
+
+    def _describe(self, quantity: int, expected: int, actual: int) -> None:
+        """The extension module calls this with the fields of rlxErrorDetails_t."""
+        self.quantity = _QUANTITIES[quantity - 1]
+        if self.quantity == "type":
+            self.expected, self.actual = _TYPES[expected], _TYPES[actual]
+        else:
+            self.expected, self.actual = expected, actual

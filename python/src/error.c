@@ -31,6 +31,15 @@ PyObject *rlx_py_failure_take(rlx_py_comm *comm, rlx_py_failure *failure)
             type, "NiNi", PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace"),
             details->result,
             details->rank < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(details->rank), details->kind);
+    PyObject *described =
+        made && details->quantity
+            ? PyObject_CallMethod(made, "_describe", "LKK", (long long)details->quantity,
+                                  (unsigned long long)details->expected,
+                                  (unsigned long long)details->actual)
+            : Py_NewRef(Py_None);
+    if (!described)
+        Py_CLEAR(made);
+    Py_XDECREF(described);
     Py_XDECREF(type);
     free(failure->message);
     failure->message = NULL;

@@ -10,7 +10,7 @@
 /* rlx does not tell a handler its own number, so an active message starts with that. */
 typedef struct {
     int handler;
-    char data[RLX_MAX_ACTIVE_BYTES - sizeof(int)];
+    char data[];
 } active_message;
 
 typedef struct {
@@ -31,36 +31,44 @@ static bool check_open(mailbox *self)
            (self->is_open || PyErr_Format(PyExc_ValueError, "the mailbox has been closed"));
 }
 
-static bool pack(const mailbox *self, PyObject *handler, PyObject *data, active_message *message,
-                 size_t *bytes)
+/* Returns NULL with an exception, or a message to free. */
+static active_message *pack(const mailbox *self, PyObject *handler, PyObject *data, size_t *bytes)
 {
     rlx_py_array array = {0};
-    message->handler = 0;
-    bool valid = (self->nhandlers || PyErr_Format(PyExc_ValueError, "there are no handlers")) &&
-                 rlx_py_int(handler, "handler", 0, self->nhandlers - 1, &message->handler) &&
-                 rlx_py_array_get(data, "data", false, RLX_STREAM_HOST, &array);
-    const size_t size = rlx_py_array_bytes(&array);
-    if (valid && size > sizeof message->data)
-        valid = PyErr_Format(PyExc_ValueError, "data has %zu bytes, but takes at most %zu", size,
-                             sizeof message->data);
-    if (valid && size)
+    active_message *message = NULL;
+    int number = 0;
+    const bool valid =
+        (self->nhandlers || PyErr_Format(PyExc_ValueError, "there are no handlers")) &&
+        rlx_py_int(handler, "handler", 0, self->nhandlers - 1, &number) &&
+        rlx_py_array_get(data, "data", false, RLX_STREAM_HOST, &array);
+    const size_t size = rlx_py_array_bytes(&array),
+                 most = RLX_MAX_LONG_ACTIVE_BYTES - sizeof *message;
+    *bytes = sizeof *message + size;
+    if (valid && size > most)
+        PyErr_Format(PyExc_ValueError, "data has %zu bytes, but takes at most %zu", size, most);
+    else if (valid && !(message = malloc(*bytes)))
+        PyErr_NoMemory();
+    if (message)
+        message->handler = number;
+    if (message && size)
         memcpy(message->data, array.data, size);
-    *bytes = sizeof message->handler + size;
     rlx_py_array_release(&array);
-    return valid;
+    return message;
 }
 
 static bool reply(const mailbox *self, const rlxActiveMessage_t *message, PyObject *answer)
 {
-    active_message packed;
     size_t bytes;
     if (!PyTuple_Check(answer) || PyTuple_Size(answer) != 2)
         return rlx_py_wrong_type(answer, "a handler's result", "None or (handler, data)");
-    if (!pack(self, PyTuple_GetItem(answer, 0), PyTuple_GetItem(answer, 1), &packed, &bytes))
+    active_message *packed =
+        pack(self, PyTuple_GetItem(answer, 0), PyTuple_GetItem(answer, 1), &bytes);
+    if (!packed)
         return false;
     PyThreadState *saved = PyEval_SaveThread();
-    const rlxResult_t result = rlxActiveReply(message, packed.handler, &packed, bytes);
+    const rlxResult_t result = rlxActiveReply(message, packed->handler, packed, bytes);
     PyEval_RestoreThread(saved);
+    free(packed);
     return rlx_py_check(self->comm, result);
 }
 
@@ -89,17 +97,18 @@ static void on_message(const rlxActiveMessage_t *message)
 static PyObject *send_active(mailbox *self, RLX_PY_PARAMETERS)
 {
     RLX_PY_PARSE("send_active", 3, 3, "handler", "data", "peer");
-    active_message packed;
     size_t bytes;
     int peer = RLX_ALL_RANKS;
-    rlxResult_t result;
-    if (!pack(self, given[0], given[1], &packed, &bytes) ||
-        (given[2] != Py_None && !rlx_py_rank(self->comm, given[2], "peer", &peer)) ||
-        !check_open(self))
-        return NULL;
-    RLX_PY_RELEASED(self->comm, result,
-                    rlxActiveSend(packed.handler, &packed, bytes, peer, self->number, handle));
-    return rlx_py_none(self->comm, result);
+    rlxResult_t result = rlxSuccess;
+    active_message *packed = pack(self, given[0], given[1], &bytes);
+    const bool valid = packed &&
+                       (given[2] == Py_None || rlx_py_rank(self->comm, given[2], "peer", &peer)) &&
+                       check_open(self);
+    if (valid)
+        RLX_PY_RELEASED(self->comm, result,
+                        rlxActiveSend(packed->handler, packed, bytes, peer, self->number, handle));
+    free(packed);
+    return valid ? rlx_py_none(self->comm, result) : NULL;
 }
 
 static PyObject *send_method(mailbox *self, RLX_PY_PARAMETERS)

@@ -44,11 +44,19 @@ rlx_call_name rlx_name_collective(rlx_signature signature)
 rlxResult_t rlx_report_mismatch(int rank, rlx_signature mine, int peer, rlx_signature theirs)
 {
     const bool counted = mine.bytes || theirs.bytes;
-    const bool type_differs = rlx_word_kind(mine.call) == rlx_word_kind(theirs.call) &&
-                              rlx_word_type(mine.call) != rlx_word_type(theirs.call);
+    const unsigned own_type = rlx_word_type(mine.call), their_type = rlx_word_type(theirs.call);
+    const bool is_same_call = rlx_word_kind(mine.call) == rlx_word_kind(theirs.call),
+               type_differs = is_same_call && own_type != their_type;
     rlx_cause cause = rlx_cause_of(type_differs ? rlxErrorTypeMismatch : rlxErrorInvalidOperation,
                                    peer, rlxOriginNone, 0);
     cause.witness = rank + 1;
+    if (is_same_call && own_type < rlxNumTypes && their_type < rlxNumTypes) {
+        const size_t unit = rlx_types[own_type].bytes;
+        if (type_differs)
+            cause = rlx_cause_with(cause, rlxQuantityType, own_type, their_type);
+        else if (mine.bytes != theirs.bytes)
+            cause = rlx_cause_with(cause, rlxQuantityCount, mine.bytes / unit, theirs.bytes / unit);
+    }
     return RLX_FAIL_FOR(
         rlxMismatch, cause, "rank %d called %s, but rank %d called %s%s", rank,
         describe(mine, true, counted).text, peer, describe(theirs, false, counted).text,

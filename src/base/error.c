@@ -65,7 +65,7 @@ void rlx_error_state(rlxResult_t result, rlx_cause cause, const char *format, ..
     va_end(args);
     if (cause.origin == rlxOriginErrno) {
         /* A message that is being passed on has it already. */
-        const char *reason = strerror_r(cause.status, buffer, sizeof buffer);
+        const char *reason = strerror_r(rlx_cause_status(&cause), buffer, sizeof buffer);
         const size_t used = strlen(text);
         if (!strstr(text, reason))
             snprintf(text + used, sizeof text - used, ": %s", reason);
@@ -135,5 +135,8 @@ void rlx_error_explain(const rlx_error *error, rlxErrorDetails_t *details)
     details->kind = cause->kind ? (rlxErrorKind_t)cause->kind : usual_kind(error->result);
     details->rank = (int)(cause->blamed - 1);
     details->origin = (rlxErrorOrigin_t)cause->origin;
-    details->status = cause->status;
+    details->status = rlx_cause_status(cause);
+    details->expected = cause->quantity ? cause->expected : 0;
+    details->actual = cause->actual;
+    details->quantity = cause->quantity;
 }

@@ -23,15 +23,23 @@ static inline bool rlx_peer_state_is_lost(uint32_t peer_state)
     return peer_state >= RLX_PEER_MISSED && peer_state <= RLX_PEER_ABORTED;
 }
 
-/* What a program may want to know beside the message. All zeros says nothing. */
-typedef struct {
-    uint32_t kind;   /* rlxErrorKind_t; with rlxErrorNone it follows from the result */
-    uint32_t blamed; /* the rank at fault, plus 1 */
-    uint32_t origin; /* rlxErrorOrigin_t */
-    int32_t status;
-    uint32_t witness;    /* where two ranks disagree, the other one, plus 1 */
-    uint32_t peer_state; /* if the rank at fault is lost, how */
+/* What a program may want to know beside the message. All zeros says nothing. Ranks of any version
+ * tell each other that their versions differ in an rlx_error, so its size is fixed. */
+typedef struct __attribute__((packed, aligned(4))) {
+    uint16_t kind : 4;       /* rlxErrorKind_t; with rlxErrorNone it follows from the result */
+    uint16_t origin : 4;     /* rlxErrorOrigin_t */
+    uint16_t quantity : 4;   /* rlxQuantity_t */
+    uint16_t peer_state : 4; /* if the rank at fault is lost, how */
+    uint16_t witness;        /* where two ranks disagree, the other one, plus 1 */
+    uint32_t blamed;         /* the rank at fault, plus 1 */
+    uint64_t expected;       /* with an origin, this is its status */
+    uint64_t actual;
 } rlx_cause;
+
+static inline int rlx_cause_status(const rlx_cause *cause)
+{
+    return cause->origin ? (int)cause->expected : 0;
+}
 
 /* A failure on its way to another thread or rank. */
 typedef struct {
@@ -46,8 +54,23 @@ typedef struct {
 static inline rlx_cause rlx_cause_of(rlxErrorKind_t kind, int rank, rlxErrorOrigin_t origin,
                                      int status)
 {
-    const rlx_cause cause = {kind, (uint32_t)rank + 1, status ? origin : rlxOriginNone, status, 0,
+    const rlx_cause cause = {(uint16_t)kind,
+                             (uint16_t)(status ? origin : rlxOriginNone),
+                             0,
+                             0,
+                             0,
+                             (uint32_t)rank + 1,
+                             (uint32_t)status,
                              0};
+    return cause;
+}
+
+static inline rlx_cause rlx_cause_with(rlx_cause cause, rlxQuantity_t quantity, uint64_t expected,
+                                       uint64_t actual)
+{
+    cause.quantity = quantity;
+    cause.expected = expected;
+    cause.actual = actual;
     return cause;
 }
 
@@ -56,7 +79,7 @@ static inline rlx_cause rlx_cause_of(rlxErrorKind_t kind, int rank, rlxErrorOrig
 static inline rlx_cause rlx_cause_from(int rank, const rlx_error *theirs)
 {
     return rlx_cause_of(rlxErrorRank, rank, (rlxErrorOrigin_t)theirs->cause.origin,
-                        theirs->cause.status);
+                        rlx_cause_status(&theirs->cause));
 }
 
 /* Makes this the thread's last error, and logs it. The description of an errno follows the text. */
@@ -73,6 +96,11 @@ void rlx_error_state(rlxResult_t result, rlx_cause cause, const char *format, ..
 #define RLX_FAIL_ERRNO(errnum, ...)                                                                \
     RLX_BLAME_STATUS(rlxSystemError, rlxErrorNone, RLX_NO_RANK, rlxOriginErrno, errnum, __VA_ARGS__)
 #define RLX_REFUSE_AS(kind, ...) RLX_BLAME(rlxInvalidArgument, kind, RLX_NO_RANK, __VA_ARGS__)
+#define RLX_REFUSE_VALUE(kind, quantity, expected, actual, ...)                                    \
+    RLX_FAIL_FOR(rlxInvalidArgument,                                                               \
+                 rlx_cause_with(rlx_cause_of(kind, RLX_NO_RANK, rlxOriginNone, 0), quantity,       \
+                                expected, actual),                                                 \
+                 __VA_ARGS__)
 #define RLX_REFUSE(...) RLX_FAIL(rlxInvalidArgument, __VA_ARGS__)
 #define RLX_NO_MEMORY(what) RLX_FAIL_ERRNO(ENOMEM, "out of memory for %s", what)
 

@@ -27,7 +27,7 @@ cluster_make_wire eth0
 if [[ $fault != bridges ]]; then
     cluster_make_wire fast0
     export RLX_SOCKET_IFNAME=eth0 RLX_UCX_NET_DEVICES=fast0
-    [[ ${NET:-} != ofi ]] || export RLX_SOCKET_IFNAME=eth0,fast0 FI_TCP_IFACE=fast0
+    [[ ${NET:-} != ofi ]] || export RLX_SOCKET_IFNAME=eth0,fast0 FI_TCP_IFACE=fast0 FI_NET_IFACE=fast0
 fi
 [[ $fault != dead ]] || cluster_cut node2 fast0
 

@@ -40,6 +40,16 @@ class OneSidedTest(ProgramTest):
                 with self.subTest(program, ranks=ranks):
                     self.table(perf(program, f"{SIZES} --ranks {ranks}"))
 
+    def test_fetch_add_and_a_target_that_computes(self):
+        self.table(perf("put", f"--target computes {SIZES} --ranks 2"))
+        result = perf("fetch_add", "--ranks 2 -m 5 --target=computes")
+        rows = [line.split() for line in result.out.splitlines() if line[0] != "#"]
+        self.assertEqual([(row[0], row[2]) for row in rows], [("1", "0"), ("5", "0")], result)
+        wrong = perf("fetch_add", "--ranks 2", env={**NO_GPU, **corrupted("short")})
+        self.assertIn("values were wrong", wrong.err)
+        self.refused(perf("put", "--target sleeps"), "waits or computes")
+        self.refused(perf("histogram", "--target waits"), "unknown flag '--target'")
+
     def test_symmetric_buffers(self):
         self.table(perf("get", f"{SIZES} --ranks 2 --mem symmetric-host"))
 

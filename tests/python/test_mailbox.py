@@ -1,5 +1,6 @@
 """Tagged and active messages."""
 
+import mmap
 import pickle
 import sys
 import threading
@@ -88,7 +89,10 @@ def test_active_messages_run_handlers_and_replies(comm):
     box.send_active(3, b"", peer)
     with pytest.raises(ValueError, match="handler is 4"):
         box.send_active(4, b"", peer)
-    with pytest.raises(ValueError, match="at most 16380"):
-        box.send_active(0, bytes(16381), peer)
+    with pytest.raises(ValueError, match="at most 4294967292"):
+        box.send_active(0, mmap.mmap(-1, 4 << 30, prot=mmap.PROT_READ), peer)
+    box.send_active(0, b"long" * 100_000, peer)
+    comm.flush()
+    assert replies[2:] == [(b"LONG" * 100_000, peer)]
     box.close()
     assert raised[0] == "division by zero" and "handler" in raised[1]

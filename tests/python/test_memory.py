@@ -1,6 +1,10 @@
 """Symmetric memory and the calls on it: views, put and get, atomics and distributed arrays."""
 
+import contextlib
 import gc
+import io
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -246,3 +250,26 @@ def test_gpu_memory_is_shared_through_dlpack_and_outlives_its_communicator():
         assert_array_equal(simulated.read(memory, np.zeros(5000, int)), 3)
 
     run()
+
+
+@on_one_node_and_two(3)
+def test_the_example(comm):
+    example = runpy.run_path(Path(__file__).parents[2] / "python" / "examples" / "one_sided.py")
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        example["count_words"](comm)
+    assert out.getvalue().startswith("64000 words, right") == (comm.rank == 0)
+
+
+@on_communicators(2)
+def test_errors_have_the_expected_and_the_actual_value(comm):
+    table = comm.distributed_array(10, np.int64)
+    with pytest.raises(rlx.Error) as raised:
+        table.gather(np.empty(1, np.int64), np.array([12]))
+    assert (raised.value.quantity, raised.value.expected, raised.value.actual) == ("index", 10, 12)
+
+    types = ["int32", "float32"]
+    with pytest.raises(rlx.Error) as raised:
+        comm.all_reduce(np.ones(4, types[comm.rank]))
+    error = raised.value
+    assert (error.quantity, error.expected) == ("type", types[comm.rank])
+    assert error.actual == types[1 - comm.rank]

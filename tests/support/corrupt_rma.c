@@ -1,4 +1,4 @@
-/* With CORRUPT=short, the one-sided calls leave out their last byte or element. */
+/* With CORRUPT=short, the one-sided calls leave out their last byte or element, or add 1 less. */
 #include <dlfcn.h>
 #include <rlx/array.h>
 #include <stdlib.h>
@@ -22,6 +22,12 @@ rlxResult_t rlxGet(void *dst, const void *sym, size_t bytes, int peer, rlxComm_t
                    rlxStream_t stream)
 {
     return REAL(rlxGet)(dst, sym, shortened(bytes), peer, comm, stream);
+}
+
+rlxResult_t rlxAtomic(void *sym, uint64_t value, void *old, rlxDataType_t type, rlxAtomicOp_t op,
+                      int peer, rlxComm_t comm, rlxStream_t stream)
+{
+    return REAL(rlxAtomic)(sym, shortened(value), old, type, op, peer, comm, stream);
 }
 
 rlxResult_t rlxArrayUpdate(const size_t *indices, const void *values, size_t count,

@@ -250,8 +250,9 @@ rlxResult_t rlxArrayLocate(int *rank, size_t *offset, size_t index, rlxArray_t a
     RLX_TRY(enter(array, __func__));
     rlx_comm_leave(array->comm);
     if (index >= array->count)
-        return RLX_REFUSE("%s: index %zu is out of range for %zu elements", __func__, index,
-                          array->count);
+        return RLX_REFUSE_VALUE(rlxErrorNone, rlxQuantityIndex, array->count, index,
+                                "%s: index %zu is out of range for %zu elements", __func__, index,
+                                array->count);
     const rlx_location location = rlx_distribution_locate(array->distribution, index);
     *rank = (int)location.rank;
     *offset = location.offset;

@@ -36,8 +36,10 @@ static rlxResult_t check_indices(const rlx_api_call *c, const batch *b)
         signs |= indices[i] | (limit - 1 - indices[i]);
     for (size_t i = 0; signs > SIZE_MAX / 2 && i < count; i++)
         if (indices[i] >= limit)
-            return RLX_REFUSE("%s: indices[%zu] is %zu, which is out of range for %zu elements",
-                              c->function, i, indices[i], limit);
+            return RLX_REFUSE_VALUE(
+                rlxErrorNone, rlxQuantityIndex, limit, indices[i],
+                "%s: indices[%zu] is %zu, which is out of range for %zu elements", c->function, i,
+                indices[i], limit);
     return rlxSuccess;
 }
 

@@ -94,8 +94,10 @@ static rlxResult_t move_by_index(const transfer *t, size_t index)
 {
     rlxArray_t a = t->array;
     if (index > a->count || t->count > a->count - index)
-        return RLX_REFUSE("%s: %zu elements from index %zu are out of range for %zu elements",
-                          t->call.function, t->count, index, a->count);
+        return RLX_REFUSE_VALUE(rlxErrorNone, rlxQuantityCount, a->count - rlx_min(index, a->count),
+                                t->count,
+                                "%s: %zu elements from index %zu are out of range for %zu elements",
+                                t->call.function, t->count, index, a->count);
     RLX_TRY(check_buffer(t));
     if (t->count == 1 || a->nranks == 1)
         return move(t, rlx_distribution_locate(a->distribution, index), t->buffer, t->count);
@@ -107,8 +109,10 @@ static rlxResult_t check_part(const transfer *t, int rank, size_t offset)
     RLX_TRY(rlx_comm_check_peer(t->array->comm, t->call.function, rank));
     const size_t owned = rlx_array_owned(t->array, rank);
     if (offset > owned || t->count > owned - offset)
-        return RLX_REFUSE("%s: %zu elements from offset %zu are out of range: rank %d owns %zu",
-                          t->call.function, t->count, offset, rank, owned);
+        return RLX_REFUSE_VALUE(
+            rlxErrorNone, rlxQuantityCount, owned - rlx_min(offset, owned), t->count,
+            "%s: %zu elements from offset %zu are out of range: rank %d owns %zu", t->call.function,
+            t->count, offset, rank, owned);
     return check_buffer(t);
 }
 

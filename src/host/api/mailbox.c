@@ -120,8 +120,9 @@ rlxResult_t rlxActiveWaitAll(rlxComm_t comm)
 {
     RLX_ENTER(comm);
     RLX_TRY(rlx_comm_check_usable(comm, __func__));
-    return comm->agent ? rlx_health_report(&comm->core.health, rlx_agent_flush(comm->agent))
-                       : rlxSuccess;
+    return comm->agent
+               ? rlx_health_report(&comm->core.health, rlx_agent_flush_and_report(comm->agent))
+               : rlxSuccess;
 }
 
 rlxResult_t rlxMessageSend(const void *data, size_t bytes, int peer, int tag, rlxMailbox_t mailbox,
@@ -132,8 +133,8 @@ rlxResult_t rlxMessageSend(const void *data, size_t bytes, int peer, int tag, rl
     if (tag < 0)
         return RLX_REFUSE("rlxMessageSend: tag is %d, but takes 0 or more", tag);
     if (bytes > RLX_MAX_BYTES)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "rlxMessageSend: %zu bytes is over the limit of 1 TiB", bytes);
+        return RLX_REFUSE_VALUE(rlxErrorInvalidBuffer, rlxQuantityBytes, RLX_MAX_BYTES, bytes,
+                                "rlxMessageSend: %zu bytes is over the limit of 1 TiB", bytes);
     RLX_TRY(rlx_mailbox_enter(comm->agent, __func__, mailbox));
     return rlx_mailbox_leave(comm->agent,
                              rlx_tagged_send(comm->agent, data, bytes, peer, tag, mailbox));

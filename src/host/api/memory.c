@@ -3,6 +3,7 @@
 #include "host/api/comm.h"
 #include "host/array/array.h"
 #include "host/rma/access.h"
+#include "host/rma/mailbox.h"
 
 static rlxResult_t grow_on_host(rlxComm_t comm, size_t index, uint64_t bytes, uint64_t *base)
 {
@@ -62,10 +63,12 @@ static rlxResult_t compare_requests(const request *all, int nranks)
     for (int rank = 1; rank < nranks; rank++) {
         const request *r = &all[rank];
         if (r->bytes != all->bytes || r->kind != all->kind)
-            return RLX_REFUSE("rlxSymAlloc: rank 0 asks for %llu bytes of %s memory, but rank %d "
-                              "for %llu bytes of %s memory",
-                              (unsigned long long)all->bytes, kinds[all->kind & 1], rank,
-                              (unsigned long long)r->bytes, kinds[r->kind & 1]);
+            return RLX_REFUSE_VALUE(
+                rlxErrorNone, rlxQuantityBytes, all->bytes, r->bytes,
+                "rlxSymAlloc: rank 0 asks for %llu bytes of %s memory, but rank %d "
+                "for %llu bytes of %s memory",
+                (unsigned long long)all->bytes, kinds[all->kind & 1], rank,
+                (unsigned long long)r->bytes, kinds[r->kind & 1]);
         if (r->place.segment != all->place.segment || r->place.offset != all->place.offset)
             return RLX_FAIL(rlxInvalidUsage,
                             "rlxSymAlloc: rank 0 and rank %d have not freed the same allocations",
@@ -122,6 +125,44 @@ rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm)
         ptr);
 }
 
+/* Offsets count the heap's segments one after the other. */
+rlxResult_t rlxSymToOffset(uint64_t *offset, const void *sym, rlxComm_t comm)
+{
+    rlx_allocation a;
+    RLX_NEED(offset);
+    RLX_ENTER(comm);
+    for (int kind = rlxMemHost; kind <= rlxMemDevice; kind++) {
+        rlx_heap *heap = &comm->memory.heaps[kind];
+        if (!rlx_heap_locate(heap, (uint64_t)sym, &a))
+            continue;
+        *offset = (uint64_t)sym - heap->segments[a.segment].base;
+        for (size_t i = 0; i < a.segment; i++)
+            *offset += heap->segments[i].bytes;
+        return rlxSuccess;
+    }
+    return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                         "rlxSymToOffset: %p is not in this communicator's symmetric memory", sym);
+}
+
+rlxResult_t rlxSymFromOffset(void **sym, uint64_t offset, rlxMemKind_t kind, rlxComm_t comm)
+{
+    RLX_NEED(sym);
+    *sym = NULL;
+    RLX_ENTER(comm);
+    RLX_TRY(rlx_comm_check_memory(comm, __func__, kind));
+    rlx_heap *heap = &comm->memory.heaps[kind];
+    uint64_t rest = offset, at;
+    unsigned segment = 0;
+    while (segment < atomic_load(&heap->nsegments) && rest >= heap->segments[segment].bytes)
+        rest -= heap->segments[segment++].bytes;
+    if (!rlx_heap_resolve(heap, segment, rest, 1, &at))
+        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
+                             "rlxSymFromOffset: no symmetric allocation has the offset %llu",
+                             (unsigned long long)offset);
+    *sym = (void *)at;
+    return rlxSuccess;
+}
+
 /* One of the two is NULL. */
 typedef struct {
     rlx_segment *segment;
@@ -174,7 +215,14 @@ rlxResult_t rlxLocalAlloc(void **ptr, size_t bytes, rlxComm_t comm)
 rlxResult_t rlxLocalFree(void *ptr, rlxComm_t comm)
 {
     RLX_ENTER(comm);
-    if (!ptr || rlx_heap_give_back(&comm->memory.local, ptr))
+    rlx_agent *agent = comm->agent;
+    const bool locks = agent && !rlx_active_is_running(agent); /* see host/rma/handles.h */
+    if (locks)
+        pthread_mutex_lock(&agent->lock);
+    const bool is_freed = !ptr || rlx_heap_give_back(&comm->memory.local, ptr);
+    if (locks)
+        pthread_mutex_unlock(&agent->lock);
+    if (is_freed)
         return rlxSuccess;
     return RLX_REFUSE_AS(
         rlxErrorInvalidBuffer,

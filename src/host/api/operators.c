@@ -39,8 +39,9 @@ rlxResult_t rlx_comm_find_operator(rlxComm_t comm, const char *function, rlxRedO
                           "and not destroyed",
                           function, (int)handle);
     if (premul.type != type)
-        return RLX_REFUSE_AS(rlxErrorTypeMismatch, "%s: the operator was made for %s, not %s",
-                             function, rlx_types[premul.type].name, rlx_types[type].name);
+        return RLX_REFUSE_VALUE(rlxErrorTypeMismatch, rlxQuantityType, premul.type, type,
+                                "%s: the operator was made for %s, not %s", function,
+                                rlx_types[premul.type].name, rlx_types[type].name);
     *op = RLX_OP_PREMUL;
     operation->scalar = premul.scalar;
     operation->scalar_bytes = premul.is_address ? rlx_types[type].bytes : 0;

@@ -1,36 +1,19 @@
 /* The public put, get, signal and atomic calls. What this rank has mapped is a load or a store. */
-#include "host/api/call.h"
+#include "host/api/one_sided.h"
 #include "host/rma/access.h"
 #include "host/rma/waits.h"
 
 #include <string.h>
-
-RLX_INLINE rlxResult_t begin(rlx_api_call *c)
-{
-    RLX_TRY(rlx_comm_check_usable(c->comm, c->function));
-    return rlx_call_choose_path(c);
-}
 
 RLX_INLINE bool is_in_group(const rlx_api_call *c)
 {
     return rlx_group_is_open() && c->stream != RLX_STREAM_HOST_DEFERRED;
 }
 
-RLX_INLINE bool is_blocking(const rlx_api_call *c)
-{
-    return !rlx_group_is_open() && c->stream != RLX_STREAM_HOST_DEFERRED;
-}
-
-RLX_INLINE rlxResult_t end(const rlx_api_call *c, rlxResult_t result)
-{
-    if (result == rlxSuccess && rlx_group_is_open() && c->stream == RLX_STREAM_HOST)
-        result = rlx_group_add_flush(c->comm);
-    return rlx_call_leave(c, result);
-}
-
-static __attribute__((cold)) rlxResult_t refuse_pointer(const rlx_api_call *c, const char *name,
+static __attribute__((cold)) rlxResult_t refuse_pointer(rlx_api_call call, const char *name,
                                                         const void *sym)
 {
+    const rlx_api_call *c = &call;
     rlx_allocation other;
     if (rlx_heap_locate(&c->comm->memory.heaps[rlx_call_is_on_host(c) ? rlxMemDevice : rlxMemHost],
                         (uint64_t)sym, &other))
@@ -49,25 +32,24 @@ RLX_INLINE rlxResult_t find_address(const rlx_api_call *c, const char *name, con
 {
     const rlxMemKind_t kind = rlx_call_is_on_host(c) ? rlxMemHost : rlxMemDevice;
     rlx_heap *heap = &c->comm->memory.heaps[kind];
-    rlx_allocation a;
+    const rlx_allocation *a = &rlx_heap_last.allocation;
     RLX_TRY(rlx_comm_check_peer(c->comm, c->function, peer));
-    if (!rlx_heap_locate(heap, (uint64_t)sym, &a))
-        return refuse_pointer(c, name, sym);
-    *address =
-        (rlx_sym_address){peer, kind, a.segment, (uint64_t)sym - heap->segments[a.segment].base};
-    const uint64_t left = a.offset + a.bytes - address->offset;
+    if (!rlx_heap_recall(heap, (uint64_t)sym))
+        return refuse_pointer(*c, name, sym);
+    const uint64_t inside = (uint64_t)sym - rlx_heap_last.at, left = a->bytes - inside;
+    *address = (rlx_sym_address){peer, kind, a->segment, a->offset + inside};
     if (bytes > left)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "%s: %s (%p) needs %zu bytes, but its allocation ends after %llu",
-                             c->function, name, sym, bytes, (unsigned long long)left);
+        return RLX_REFUSE_VALUE(rlxErrorInvalidBuffer, rlxQuantityBytes, left, bytes,
+                                "%s: %s (%p) needs %zu bytes, but its allocation ends after %llu",
+                                c->function, name, sym, bytes, (unsigned long long)left);
     return rlxSuccess;
 }
 
-static rlxResult_t find_word(const rlx_api_call *c, const char *name, const void *sym, size_t bytes,
-                             int peer, rlx_sym_address *address)
+RLX_INLINE rlxResult_t find_word(const rlx_api_call *c, const char *name, const void *sym,
+                                 size_t bytes, int peer, rlx_sym_address *address)
 {
     RLX_TRY(find_address(c, name, sym, bytes, peer, address));
-    if ((uint64_t)sym % bytes)
+    if ((uint64_t)sym & (bytes - 1))
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer, "%s: %s (%p) is not aligned to %zu bytes",
                              c->function, name, sym, bytes);
     return rlxSuccess;
@@ -87,7 +69,8 @@ RLX_INLINE void *map_on_host(rlxComm_t comm, rlx_sym_address address)
 }
 
 /* A GPU's copy does not allow for it. */
-static rlxResult_t check_overlap(const rlx_api_call *c, const void *sym, uint64_t own, size_t bytes)
+RLX_INLINE rlxResult_t check_overlap(const rlx_api_call *c, const void *sym, uint64_t own,
+                                     size_t bytes)
 {
     if (own != (uint64_t)sym && own < (uint64_t)sym + bytes && (uint64_t)sym < own + bytes)
         return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
@@ -118,7 +101,8 @@ RLX_INLINE rlxResult_t put(const rlx_api_call *c, rlx_sym_address to, uint64_t f
             c->comm->gpu, &(rlx_gpu_transfer){RLX_GPU_PUT, to, from, .bytes = bytes}, c->stream);
     void *mapped = map_on_host(c->comm, to);
     if (!mapped)
-        return rlx_access_put(c->comm->agent, to, (const void *)from, bytes, is_blocking(c));
+        return rlx_access_put(c->comm->agent, to, (const void *)from, bytes,
+                              rlx_one_sided_is_blocking(c));
     memmove(mapped, (const void *)from, bytes);
     return rlxSuccess;
 }
@@ -129,7 +113,7 @@ RLX_INLINE rlxResult_t put_checked(rlx_api_call *c, void *sym, uint64_t from, si
 {
     const rlx_team *team = &c->comm->core.team;
     rlx_sym_address to;
-    RLX_TRY(begin(c));
+    RLX_TRY(rlx_one_sided_begin(c));
     RLX_TRY(check_transfer(c, sym, "src", &from, bytes, peer, &to));
     for (int i = 1; to_all && i < team->nranks; i++) {
         const rlx_sym_address other = {(peer + i) % team->nranks, to.memory, to.segment, to.offset};
@@ -143,20 +127,21 @@ rlxResult_t rlxPut(void *sym, const void *src, size_t bytes, int peer, rlxComm_t
 {
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
-    return end(&c, put_checked(&c, sym, (uint64_t)src, bytes, peer, false));
+    return rlx_one_sided_end(&c, put_checked(&c, sym, (uint64_t)src, bytes, peer, false));
 }
 
 rlxResult_t rlxPutAll(void *sym, const void *src, size_t bytes, rlxComm_t comm, rlxStream_t stream)
 {
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
-    return end(&c, put_checked(&c, sym, (uint64_t)src, bytes, comm->core.team.rank, true));
+    return rlx_one_sided_end(
+        &c, put_checked(&c, sym, (uint64_t)src, bytes, comm->core.team.rank, true));
 }
 
 RLX_INLINE rlxResult_t get(rlx_api_call *c, uint64_t to, const void *sym, size_t bytes, int peer)
 {
     rlx_sym_address from;
-    RLX_TRY(begin(c));
+    RLX_TRY(rlx_one_sided_begin(c));
     RLX_TRY(check_transfer(c, sym, "dst", &to, bytes, peer, &from));
     if (!bytes)
         return rlxSuccess;
@@ -166,7 +151,8 @@ RLX_INLINE rlxResult_t get(rlx_api_call *c, uint64_t to, const void *sym, size_t
             c->comm->gpu, &(rlx_gpu_transfer){RLX_GPU_GET, from, to, .bytes = bytes}, c->stream);
     const void *mapped = map_on_host(c->comm, from);
     if (!mapped)
-        return rlx_access_get(c->comm->agent, from, (void *)to, bytes, is_blocking(c));
+        return rlx_access_get(c->comm->agent, from, (void *)to, bytes,
+                              rlx_one_sided_is_blocking(c));
     memmove((void *)to, mapped, bytes);
     return rlxSuccess;
 }
@@ -176,7 +162,7 @@ rlxResult_t rlxGet(void *dst, const void *sym, size_t bytes, int peer, rlxComm_t
 {
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
-    return end(&c, get(&c, (uint64_t)dst, sym, bytes, peer));
+    return rlx_one_sided_end(&c, get(&c, (uint64_t)dst, sym, bytes, peer));
 }
 
 static void ring_access_doorbell(rlxComm_t comm, int rank)
@@ -190,14 +176,14 @@ static rlxResult_t put_signal(rlx_api_call *c, void *sym, uint64_t from, size_t 
                               uint64_t *signal, uint64_t value, int peer)
 {
     rlx_sym_address to, word;
-    RLX_TRY(begin(c));
+    RLX_TRY(rlx_one_sided_begin(c));
     RLX_TRY(check_transfer(c, sym, "src", &from, bytes, peer, &to));
     RLX_TRY(find_word(c, "signal", signal, sizeof *signal, peer, &word));
     _Atomic uint64_t *mapped = rlx_call_is_on_host(c) ? map_on_host(c->comm, word) : NULL;
     if (rlx_call_is_on_host(c) && !mapped) {
         rlx_byte_counter_add(&c->comm->bytes_put, bytes, c->uncounted);
         return rlx_access_put_signal(c->comm->agent, to, (const void *)from, bytes, word, value,
-                                     is_blocking(c));
+                                     rlx_one_sided_is_blocking(c));
     }
     RLX_TRY(put(c, to, from, bytes));
     if (!mapped)
@@ -213,7 +199,7 @@ rlxResult_t rlxPutSignal(void *sym, const void *src, size_t bytes, uint64_t *sig
 {
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
-    return end(&c, put_signal(&c, sym, (uint64_t)src, bytes, signal, value, peer));
+    return rlx_one_sided_end(&c, put_signal(&c, sym, (uint64_t)src, bytes, signal, value, peer));
 }
 
 typedef struct {
@@ -231,12 +217,12 @@ static rlxResult_t wait_signal(rlx_api_call *c, const uint64_t *signal, uint64_t
 {
     level wanted = {(const _Atomic uint64_t *)signal, value};
     rlx_sym_address word;
-    RLX_TRY(begin(c));
+    RLX_TRY(rlx_one_sided_begin(c));
     RLX_TRY(find_word(c, "signal", signal, sizeof *signal, c->comm->core.team.rank, &word));
     if (!rlx_call_is_on_host(c))
         return rlx_gpu_access(c->comm->gpu, &(rlx_gpu_transfer){RLX_GPU_WAIT, word, .own = value},
                               c->stream);
-    if (!is_blocking(c))
+    if (!rlx_one_sided_is_blocking(c))
         return RLX_FAIL(rlxInvalidUsage, "rlxWaitSignal blocks on the host, so it has no deferred "
                                          "form and cannot be in a group");
     rlx_agent *agent = c->comm->agent;
@@ -252,40 +238,34 @@ rlxResult_t rlxWaitSignal(const uint64_t *signal, uint64_t value, rlxComm_t comm
 {
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
-    return end(&c, wait_signal(&c, signal, value));
+    return rlx_one_sided_end(&c, wait_signal(&c, signal, value));
 }
 
 /* Stores to mapped memory need no more than the release that any later message or signal is. */
 RLX_INLINE rlxResult_t flush(rlx_api_call *c)
 {
-    RLX_TRY(begin(c));
+    RLX_TRY(rlx_one_sided_begin(c));
     if (!rlx_call_is_on_host(c))
         return rlx_gpu_access(c->comm->gpu, &(rlx_gpu_transfer){.kind = RLX_GPU_FLUSH}, c->stream);
     rlx_agent *agent = is_in_group(c) ? NULL : c->comm->agent;
-    return agent ? rlx_agent_flush(agent) : rlxSuccess;
+    return agent ? rlx_agent_flush_and_report(agent) : rlxSuccess;
 }
 
 rlxResult_t rlxFlush(rlxComm_t comm, rlxStream_t stream)
 {
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
-    return end(&c, flush(&c));
+    return rlx_one_sided_end(&c, flush(&c));
 }
 
-static rlxResult_t apply(rlx_api_call *c, void *sym, rlx_atomic atomic, void *old,
-                         rlxDataType_t type, int peer)
+RLX_INLINE rlxResult_t apply(rlx_api_call *c, void *sym, rlx_atomic atomic, void *old,
+                             rlxDataType_t type, int peer)
 {
     rlx_sym_address at;
-    RLX_TRY(begin(c));
-    RLX_TRY(rlx_check_type(type, c->function));
-    if (rlx_types[type].is_float || rlx_types[type].bytes < sizeof(uint32_t))
-        return RLX_REFUSE_AS(rlxErrorUnsupportedType, "%s: %s is not a 32- or 64-bit integer",
-                             c->function, rlx_types[type].name);
+    RLX_TRY(rlx_one_sided_begin(c));
+    RLX_TRY(rlx_one_sided_set_type(c, &atomic, type));
     if (!rlx_call_is_on_host(c))
-        return RLX_REFUSE_AS(rlxErrorWrongDevice,
-                             "%s works on host memory only: pass RLX_STREAM_HOST", c->function);
-    atomic.bytes = rlx_types[type].bytes;
-    atomic.is_signed = type == rlxInt32 || type == rlxInt64;
+        return rlx_one_sided_refuse_stream(c);
     atomic.fetches = old != NULL;
     RLX_TRY(find_word(c, "sym", sym, atomic.bytes, peer, &at));
     if (old)
@@ -293,7 +273,7 @@ static rlxResult_t apply(rlx_api_call *c, void *sym, rlx_atomic atomic, void *ol
 
     void *mapped = map_on_host(c->comm, at);
     if (!mapped)
-        return rlx_access_atomic(c->comm->agent, at, &atomic, old, is_blocking(c));
+        return rlx_access_atomic(c->comm->agent, at, &atomic, old, rlx_one_sided_is_blocking(c));
     rlx_atomic_apply(&atomic, mapped, old);
     ring_access_doorbell(c->comm, peer); /* the element may serve as a signal */
     return rlxSuccess;
@@ -305,9 +285,9 @@ rlxResult_t rlxAtomic(void *sym, uint64_t value, void *old, rlxDataType_t type, 
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
     const rlxResult_t checked = rlx_atomic_check_op(__func__, op);
-    return end(&c, checked != rlxSuccess
-                       ? checked
-                       : apply(&c, sym, (rlx_atomic){value, .op = op}, old, type, peer));
+    return rlx_one_sided_end(
+        &c, checked != rlxSuccess ? checked
+                                  : apply(&c, sym, (rlx_atomic){value, .op = op}, old, type, peer));
 }
 
 rlxResult_t rlxAtomicCompareSwap(void *sym, uint64_t expected, uint64_t value, void *old,
@@ -315,7 +295,7 @@ rlxResult_t rlxAtomicCompareSwap(void *sym, uint64_t expected, uint64_t value, v
 {
     rlx_api_call c = {__func__, comm, .stream = stream};
     RLX_TRY(rlx_call_enter(&c));
-    return end(
+    return rlx_one_sided_end(
         &c, apply(&c, sym, (rlx_atomic){value, expected, .op = RLX_COMPARE_SWAP}, old, type, peer));
 }
 

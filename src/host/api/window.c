@@ -125,9 +125,10 @@ static rlxResult_t put(rlx_api_call *c, uint64_t from, size_t bytes, int peer, u
     if (!rlx_heap_find_window(&c->comm->memory.heaps[rlxMemDevice], number, peer, &size))
         return refuse_window(c->function);
     if (offset > size || bytes > size - offset)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "%s: %zu bytes at offset %zu do not fit rank %d's window of %llu",
-                             c->function, bytes, offset, peer, (unsigned long long)size);
+        return RLX_REFUSE_VALUE(rlxErrorInvalidBuffer, rlxQuantityBytes,
+                                size - rlx_min(offset, size), bytes,
+                                "%s: %zu bytes at offset %zu do not fit rank %d's window of %llu",
+                                c->function, bytes, offset, peer, (unsigned long long)size);
     RLX_TRY(rlx_call_check_buffer(c, "src", &from, bytes, rlxUint8, NULL));
     const rlx_gpu_transfer transfer = {RLX_GPU_PUT, rlx_window_address(peer, number, offset), from,
                                        .bytes = bytes};

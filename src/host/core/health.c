@@ -42,6 +42,7 @@ void rlx_cause_see_from(rlx_cause *cause, int rank)
     if (cause->witness && cause->blamed == (uint32_t)rank + 1) {
         cause->blamed = cause->witness;
         cause->witness = rank + 1;
+        *cause = rlx_cause_with(*cause, cause->quantity, cause->actual, cause->expected);
     }
 }
 

@@ -272,12 +272,13 @@ static bool progress_once(rlx_engine *engine)
     return true;
 }
 
-/* A rank in a barrier is often the target of one-sided calls, which then need wake no thread. */
+/* A barrier may run handlers, unlike the other waits that serve one-sided calls. */
 static bool serve_agent(rlx_engine *engine)
 {
     const rlx_cpu_task *head = engine->queues[0].head;
     struct rlx_agent *agent = head && head->call.flushes ? atomic_load(&engine->agent) : NULL;
-    return agent && engine->core->team.layout.nodes > 1 && engine->agent_hooks.try_serve(agent);
+    return agent && engine->core->team.layout.nodes > 1 &&
+           engine->agent_hooks.try_serve(agent, true);
 }
 
 /* A spin takes no locked instruction, each of which would wait for the stores to a peer's slots. */

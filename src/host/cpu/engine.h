@@ -24,7 +24,7 @@ typedef struct {
 struct rlx_agent;
 typedef struct {
     rlxResult_t (*try_flush)(struct rlx_agent *agent, uint64_t *epoch);
-    bool (*try_serve)(struct rlx_agent *agent);
+    bool (*try_serve)(struct rlx_agent *agent, bool may_run_handlers);
     void (*halt)(struct rlx_agent *agent);
 } rlx_agent_hooks;
 

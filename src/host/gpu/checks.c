@@ -83,10 +83,11 @@ static rlxResult_t check_with_driver(rlx_gpu_path *gpu, const char *function, co
         facts.ordinary = rlx_gpu_find_allocation(*at, &facts.start, &facts.bytes);
     /* Other kinds of memory may be several mappings that lie end to end. */
     if (on_device && facts.ordinary && *at + bytes > facts.start + facts.bytes)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "%s: %s (%p) needs %llu bytes, but its allocation ends after %llu",
-                             function, name, (void *)*at, (unsigned long long)bytes,
-                             (unsigned long long)(facts.start + facts.bytes - *at));
+        return RLX_REFUSE_VALUE(rlxErrorInvalidBuffer, rlxQuantityBytes,
+                                facts.start + facts.bytes - *at, bytes,
+                                "%s: %s (%p) needs %llu bytes, but its allocation ends after %llu",
+                                function, name, (void *)*at, (unsigned long long)bytes,
+                                (unsigned long long)(facts.start + facts.bytes - *at));
     *ordinary = on_device && facts.ordinary && facts.ordinal == gpu->core->binding.ordinal;
     *at = facts.address;
     return rlxSuccess;

@@ -29,7 +29,7 @@ static bool find_gap(const rlx_heap *heap, uint64_t bytes, rlx_allocation *place
     size_t next = 0;
 
     for (size_t segment = 0; segment < nsegments; segment++) {
-        *place = (rlx_allocation){segment, 0, bytes};
+        *place = (rlx_allocation){segment, 0, bytes, 0};
         for (; next < heap->allocations.count && heap->allocations.at[next].segment == segment;
              next++) {
             const rlx_allocation *a = &heap->allocations.at[next];
@@ -40,7 +40,7 @@ static bool find_gap(const rlx_heap *heap, uint64_t bytes, rlx_allocation *place
         if (place->offset + bytes <= heap->segments[segment].bytes)
             return true;
     }
-    *place = (rlx_allocation){nsegments, 0, bytes};
+    *place = (rlx_allocation){nsegments, 0, bytes, 0};
     return false;
 }
 
@@ -50,8 +50,8 @@ rlxResult_t rlx_heap_plan(rlx_heap *heap, const char *function, uint64_t bytes, 
     uint64_t held = 0;
     *growth = 0;
     if (bytes > limit)
-        return RLX_REFUSE_AS(
-            rlxErrorInvalidBuffer,
+        return RLX_REFUSE_VALUE(
+            rlxErrorInvalidBuffer, rlxQuantityBytes, limit, bytes,
             "%s: %llu bytes is over the limit of %llu for the heap (RLX_HEAP_SIZE)", function,
             (unsigned long long)bytes, (unsigned long long)limit);
     pthread_mutex_lock(&heap->lock);
@@ -122,6 +122,7 @@ void *rlx_heap_take(rlx_heap *heap, rlx_allocation place)
     const size_t i = count_up_to(heap, place.segment, place.offset);
     memmove(&all[i + 1], &all[i], (heap->allocations.count++ - i) * sizeof *all);
     all[i] = place;
+    all[i].serial = ++heap->last_serial;
     pthread_mutex_unlock(&heap->lock);
     return address_of(heap, &place);
 }
@@ -139,15 +140,13 @@ bool rlx_heap_give_back(rlx_heap *heap, const void *ptr)
     return found;
 }
 
-bool rlx_heap_search(rlx_heap *heap, uint64_t at, rlx_allocation *found)
+bool rlx_heap_search(rlx_heap *heap, uint64_t at)
 {
     pthread_mutex_lock(&heap->lock);
     const rlx_allocation *a = find_holder(heap, at);
-    if (a) {
-        *found = *a;
+    if (a)
         rlx_heap_last =
             (rlx_heap_memo){heap, atomic_load(&rlx_heap_frees), (uint64_t)address_of(heap, a), *a};
-    }
     pthread_mutex_unlock(&heap->lock);
     return a != NULL;
 }

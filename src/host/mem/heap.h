@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct {
     uint64_t segment, offset, bytes;
+    uint64_t serial; /* tells it from the others that have had its place */
 } rlx_allocation;
 
 /* A place in some rank's heap. */
@@ -53,6 +54,7 @@ typedef struct {
     pthread_mutex_t lock;
     RLX_VECTOR(rlx_allocation) allocations; /* in order of segment and offset */
     RLX_VECTOR(rlx_heap_window) windows;
+    uint64_t last_serial;
 } rlx_heap;
 
 void rlx_heap_close(rlx_heap *heap);
@@ -91,17 +93,23 @@ typedef struct {
 extern RLX_THREAD_LOCAL rlx_heap_memo rlx_heap_last;
 extern _Atomic uint64_t rlx_heap_frees;
 
-bool rlx_heap_search(rlx_heap *heap, uint64_t at, rlx_allocation *found);
+bool rlx_heap_search(rlx_heap *heap, uint64_t at);
+
+/* Whether an allocation has the byte at `at`. It is then in rlx_heap_last. */
+static inline bool rlx_heap_recall(rlx_heap *heap, uint64_t at)
+{
+    const rlx_heap_memo *last = &rlx_heap_last;
+    return (last->heap == heap && at - last->at < last->allocation.bytes &&
+            last->frees == atomic_load_explicit(&rlx_heap_frees, memory_order_relaxed)) ||
+           rlx_heap_search(heap, at);
+}
 
 /* Finds the allocation that has the byte at `at`. */
 static inline bool rlx_heap_locate(rlx_heap *heap, uint64_t at, rlx_allocation *found)
 {
-    const rlx_heap_memo *last = &rlx_heap_last;
-    if (last->heap != heap || at - last->at >= last->allocation.bytes ||
-        last->frees != atomic_load_explicit(&rlx_heap_frees, memory_order_relaxed))
-        return rlx_heap_search(heap, at, found);
-    *found = last->allocation;
-    return true;
+    const bool is_there = rlx_heap_recall(heap, at);
+    *found = rlx_heap_last.allocation;
+    return is_there;
 }
 
 /* The region that holds all of a buffer, or RLX_REGION_NONE. */

@@ -71,6 +71,9 @@ void *rlx_memory_take(rlx_memory *memory, rlxMemKind_t kind, rlx_allocation plac
 
 static rlxResult_t grow_local(rlx_heap *heap, uint64_t growth, size_t wanted)
 {
+    /* A handle from another rank or communicator then fits no allocation here. */
+    if (!heap->last_serial)
+        RLX_TRY(rlx_random(&heap->last_serial, sizeof heap->last_serial));
     void *base = mmap(NULL, growth, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (base == MAP_FAILED)
         return RLX_FAIL_ERRNO(errno, "rlxLocalAlloc: no room for %zu bytes", wanted);

@@ -5,8 +5,13 @@
 /* Deferred transfers that the network may have with one peer before a caller waits for them. */
 #define MOST_UNFINISHED 256
 
-/* Up to here, a put and its signal go as records, which saves the round trip of a flush. */
+/* Up to here, a put and its signal go in batches, which saves waiting for the put to end. */
 #define MOST_SIGNALLED_AS_RECORDS (256 * RLX_KIB)
+
+typedef struct {
+    uint64_t bytes;
+    uint64_t number; /* among its origin's fetches from this target */
+} get_request;
 
 static rlx_record record_for(rlx_record_kind kind, rlx_sym_address address, size_t bytes)
 {
@@ -29,24 +34,64 @@ static rlxResult_t write_request(rlx_agent *agent, rlx_record_kind kind, rlx_sym
     return rlxSuccess;
 }
 
-/* Call just after writing the request, as replies come in the same order. */
-static rlxResult_t expect_reply(rlx_agent *agent, int peer, rlx_fetch fetch)
+rlxResult_t rlx_access_expect_reply(rlx_agent *agent, int peer, rlx_fetch fetch)
 {
     if (!RLX_PUSH(agent->targets[peer].fetches, fetch))
         return RLX_NO_MEMORY("a one-sided call");
+    agent->targets[peer].fetches_made++;
     if (fetch.left)
         ++*fetch.left;
     return rlxSuccess;
 }
 
-static rlxResult_t put_as_records(rlx_agent *agent, rlx_sym_address to, const char *from,
-                                  size_t bytes, rlx_need need)
+/* A copy to or from a GPU passes through a batch. */
+static size_t longest_record(const rlx_agent *agent, rlx_sym_address address)
 {
+    return address.memory == rlxMemHost
+               ? rlx_aggregator_most_direct(&agent->aggregator, address.rank)
+               : RLX_RECORD_ROOM;
+}
+
+typedef struct {
+    rlx_agent *agent;
+    int peer;
+    rlx_record record;
+    const void *payload;
+    unsigned *unsent; /* or NULL for the next flush to wait for it */
+    bool is_written;
+} direct_put;
+
+static bool try_direct_put(void *arg)
+{
+    direct_put *p = arg;
+    rlx_target *target = &p->agent->targets[p->peer];
+    p->is_written =
+        p->is_written || rlx_aggregator_write_direct(
+                             &p->agent->aggregator, p->peer, RLX_REQUESTS, p->record, p->payload,
+                             p->unsent ? p->unsent : &target->unfinished[target->parity]);
+    return p->is_written;
+}
+
+/* Records are at most `longest`, and are direct if they do not fit a batch. */
+static rlxResult_t put_as_records(rlx_agent *agent, rlx_sym_address to, const char *from,
+                                  size_t bytes, size_t longest, rlx_need need, bool blocking)
+{
+    unsigned left = 0;
     for (size_t piece; bytes; from += piece, to.offset += piece, bytes -= piece) {
-        piece = rlx_min(bytes, RLX_RECORD_ROOM);
-        RLX_TRY(write_request(agent, RLX_RECORD_PUT, to, from, piece, need, false));
+        piece = rlx_min(bytes, longest);
+        if (piece <= RLX_RECORD_ROOM) {
+            RLX_TRY(write_request(agent, RLX_RECORD_PUT, to, from, piece, need, false));
+            continue;
+        }
+        direct_put p = {
+            agent, to.rank, record_for(RLX_RECORD_PUT, to, piece), from, blocking ? &left : NULL,
+            false};
+        RLX_TRY(rlx_agent_check_target(agent, to.rank));
+        RLX_TRY(rlx_agent_wait_for_peer(agent, try_direct_put, &p, to.rank, RLX_REQUESTS,
+                                        "room to send"));
+        rlx_agent_mark_dirty(agent, to.rank, need)->wrote_records = true;
     }
-    return rlxSuccess;
+    return left ? rlx_agent_wait_for_zero(agent, &left, to.rank, "the end of a put") : rlxSuccess;
 }
 
 static rlxResult_t get_as_records(rlx_agent *agent, rlx_sym_address from, char *to, size_t bytes,
@@ -54,10 +99,15 @@ static rlxResult_t get_as_records(rlx_agent *agent, rlx_sym_address from, char *
 {
     unsigned left = 0;
     for (uint64_t piece; bytes; to += piece, from.offset += piece, bytes -= piece) {
-        piece = rlx_min(bytes, RLX_RECORD_ROOM);
-        RLX_TRY(write_request(agent, RLX_RECORD_GET, from, &piece, sizeof piece, RLX_NEED_ANSWER,
-                              blocking));
-        RLX_TRY(expect_reply(agent, from.rank, (rlx_fetch){to, piece, blocking ? &left : NULL}));
+        void *unused;
+        piece = rlx_min(bytes, longest_record(agent, from));
+        /* Other threads may make fetches while this one waits for room. */
+        RLX_TRY(rlx_agent_reserve(agent, from.rank, RLX_REQUESTS, sizeof(get_request), &unused));
+        const get_request request = {piece, agent->targets[from.rank].fetches_made};
+        RLX_TRY(write_request(agent, RLX_RECORD_GET, from, &request, sizeof request,
+                              RLX_NEED_ANSWER, blocking));
+        RLX_TRY(rlx_access_expect_reply(agent, from.rank,
+                                        (rlx_fetch){to, piece, blocking ? &left : NULL, NULL}));
     }
     return rlx_agent_wait_for_zero(agent, &left, from.rank, "a get");
 }
@@ -93,7 +143,8 @@ rlxResult_t rlx_access_put(rlx_agent *agent, rlx_sym_address to, const void *fro
     return rlx_agent_leave(
         agent, rlx_native_reaches(agent, to)
                    ? move_natively(agent, RLX_NET_PUT, to, (void *)from, bytes, blocking)
-                   : put_as_records(agent, to, from, bytes, RLX_NEED_WRITE));
+                   : put_as_records(agent, to, from, bytes, longest_record(agent, to),
+                                    RLX_NEED_WRITE, blocking));
 }
 
 rlxResult_t rlx_access_get(rlx_agent *agent, rlx_sym_address from, void *to, size_t bytes,
@@ -117,7 +168,9 @@ static rlxResult_t put_signal(rlx_agent *agent, rlx_sym_address to, const void *
         RLX_TRY(rlx_native_flush(agent, to.rank, &left));
         RLX_TRY(rlx_agent_wait_for_zero(agent, &left, to.rank, "the end of a put"));
     } else {
-        RLX_TRY(put_as_records(agent, to, from, bytes, RLX_NEED_NONE));
+        const size_t longest =
+            bytes > MOST_SIGNALLED_AS_RECORDS ? longest_record(agent, to) : RLX_RECORD_ROOM;
+        RLX_TRY(put_as_records(agent, to, from, bytes, longest, RLX_NEED_NONE, true));
     }
     RLX_TRY(write_request(agent, RLX_RECORD_SIGNAL, signal, &value, sizeof value, RLX_NEED_NONE,
                           false));
@@ -143,8 +196,8 @@ static rlxResult_t send_atomic(rlx_agent *agent, rlx_sym_address at, const rlx_a
     RLX_TRY(write_request(agent, RLX_RECORD_ATOMIC, at, atomic, sizeof *atomic,
                           old ? RLX_NEED_ANSWER : RLX_NEED_NONE, blocking && old));
     if (old)
-        RLX_TRY(
-            expect_reply(agent, at.rank, (rlx_fetch){old, atomic->bytes, blocking ? &left : NULL}));
+        RLX_TRY(rlx_access_expect_reply(
+            agent, at.rank, (rlx_fetch){old, atomic->bytes, blocking ? &left : NULL, NULL}));
     return rlx_agent_wait_for_zero(agent, &left, at.rank, "an atomic's result");
 }
 
@@ -193,7 +246,8 @@ static rlxResult_t serve_put(rlx_agent *agent, int peer, rlx_record record, cons
     RLX_TRY(find_range(agent, peer, record, record.bytes, 1, &at));
     if (record.memory == rlxMemDevice)
         return rlx_gpu_write(agent->gpu, at, payload, record.bytes);
-    memcpy((void *)at, payload, record.bytes);
+    if ((void *)at != payload)
+        memcpy((void *)at, payload, record.bytes);
     return rlxSuccess;
 }
 
@@ -207,21 +261,29 @@ static rlxResult_t serve_signal(rlx_agent *agent, int peer, rlx_record record, u
     return rlxSuccess;
 }
 
-static rlxResult_t serve_get(rlx_agent *agent, int peer, rlx_record record, uint64_t bytes)
+static rlxResult_t serve_get(rlx_agent *agent, int peer, rlx_record record, const void *payload)
 {
+    get_request request;
     uint64_t at = 0;
-    if (bytes > RLX_RECORD_ROOM)
+    memcpy(&request, payload, sizeof request);
+    const uint64_t bytes = request.bytes;
+    if (bytes > longest_record(agent, (rlx_sym_address){peer, .memory = record.memory}))
         return rlx_agent_reject(agent, peer, "a damaged get");
+    RLX_TRY(find_range(agent, peer, record, bytes, 1, &at));
+    const rlx_record answer = {RLX_RECORD_GOT, .bytes = bytes, .word = request.number};
+    if (bytes > RLX_RECORD_ROOM)
+        return rlx_aggregator_write_direct(&agent->aggregator, peer, RLX_REPLIES, answer,
+                                           (const void *)at, NULL)
+                   ? rlxSuccess
+                   : rlxInProgress;
     void *reply = rlx_aggregator_reserve(&agent->aggregator, peer, RLX_REPLIES, bytes);
     if (!reply)
         return rlxInProgress;
-    RLX_TRY(find_range(agent, peer, record, bytes, 1, &at));
     if (record.memory == rlxMemDevice)
         RLX_TRY(rlx_gpu_read(agent->gpu, reply, at, bytes));
     else
         memcpy(reply, (const void *)at, bytes);
-    rlx_aggregator_commit(&agent->aggregator, peer, RLX_REPLIES,
-                          (rlx_record){RLX_RECORD_GOT, .bytes = bytes});
+    rlx_aggregator_commit(&agent->aggregator, peer, RLX_REPLIES, answer);
     return rlxSuccess;
 }
 
@@ -252,21 +314,40 @@ rlxResult_t rlx_access_serve(rlx_agent *agent, int peer, rlx_record record, cons
         return serve_put(agent, peer, record, payload);
     if (record.kind == RLX_RECORD_ATOMIC && record.bytes == sizeof(rlx_atomic))
         return serve_atomic(agent, peer, record, payload);
-    if (record.bytes != sizeof word ||
-        (record.kind != RLX_RECORD_GET && record.kind != RLX_RECORD_SIGNAL))
+    if (record.kind == RLX_RECORD_GET && record.bytes == sizeof(get_request))
+        return serve_get(agent, peer, record, payload);
+    if (record.kind != RLX_RECORD_SIGNAL || record.bytes != sizeof word)
         return rlx_agent_reject(agent, peer, "a damaged request");
     memcpy(&word, payload, sizeof word);
-    return (record.kind == RLX_RECORD_GET ? serve_get : serve_signal)(agent, peer, record, word);
+    return serve_signal(agent, peer, record, word);
+}
+
+void *rlx_access_place(rlx_agent *agent, int peer, rlx_record record)
+{
+    const rlx_target *target = &agent->targets[peer];
+    const uint64_t later = target->fetches_made - record.word; /* fetches, with this one */
+    uint64_t at;
+    if (record.kind == RLX_RECORD_PUT && record.memory == rlxMemHost &&
+        rlx_heap_resolve(&agent->memory->heaps[rlxMemHost], record.segment, record.word,
+                         record.bytes, &at))
+        return (void *)at;
+    if (record.kind != RLX_RECORD_GOT || !later || later > target->fetches.count - target->fetched)
+        return NULL;
+    const rlx_fetch *fetch = &target->fetches.at[target->fetches.count - later];
+    return fetch->bytes == record.bytes ? fetch->to : NULL;
 }
 
 rlxResult_t rlx_access_collect(rlx_agent *agent, int peer, rlx_record record, const void *payload)
 {
     rlx_target *target = &agent->targets[peer];
-    if (record.kind != RLX_RECORD_GOT || target->fetched == target->fetches.count ||
-        record.bytes != target->fetches.at[target->fetched].bytes)
+    const rlx_fetch *fetch =
+        target->fetched < target->fetches.count ? &target->fetches.at[target->fetched++] : NULL;
+    if (fetch && fetch->refuser && record.kind == RLX_RECORD_REFUSED)
+        *fetch->refuser = peer;
+    else if (!fetch || record.kind != RLX_RECORD_GOT || record.bytes != fetch->bytes)
         return rlx_agent_reject(agent, peer, "a reply that it had not asked for");
-    const rlx_fetch *fetch = &target->fetches.at[target->fetched++];
-    memcpy(fetch->to, payload, record.bytes);
+    else if (fetch->to && fetch->to != payload)
+        memcpy(fetch->to, payload, record.bytes);
     if (fetch->left)
         --*fetch->left;
     if (2 * target->fetched >= target->fetches.count) {

@@ -26,6 +26,12 @@ bool rlx_access_relay(rlx_agent *agent);
 rlxResult_t rlx_access_serve(rlx_agent *agent, int peer, rlx_record record, const void *payload);
 rlxResult_t rlx_access_collect(rlx_agent *agent, int peer, rlx_record record, const void *payload);
 
+/* Where the payload of a direct put or reply belongs, or NULL. */
+void *rlx_access_place(rlx_agent *agent, int peer, rlx_record record);
+
+/* Call just after writing a request, as replies come in the same order. */
+rlxResult_t rlx_access_expect_reply(rlx_agent *agent, int peer, rlx_fetch fetch);
+
 /* Collective: lets the network reach this rank's part of a new segment of the host's heap. */
 rlxResult_t rlx_native_expose(rlx_agent *agent, size_t index, uint64_t base, uint64_t bytes);
 void rlx_native_close(rlx_agent *agent);

@@ -3,6 +3,9 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "host/rma/access.h"
+#include "host/rma/handles.h"
+#include "host/rma/helping.h"
+#include "host/rma/long.h"
 #include "host/rma/mailbox.h"
 #include "host/rma/waits.h"
 
@@ -13,6 +16,7 @@
 #define BACK_OFF_SECONDS 1e-3
 
 #define CHECK_SECONDS 20e-3
+#define THREADS_TURN_SECONDS 20e-3
 
 static rlx_control_entry *own_entry(const rlx_agent *agent)
 {
@@ -21,18 +25,17 @@ static rlx_control_entry *own_entry(const rlx_agent *agent)
 
 /* Serving */
 
-static rlxResult_t read_record(void *user, int peer, rlx_link_class stream, rlx_record record,
-                               const void *payload)
+static rlxResult_t read_request_or_reply(rlx_agent *agent, int peer, rlx_link_class stream,
+                                         rlx_record record, const void *payload)
 {
-    rlx_agent *agent = user;
-    if (stream == RLX_TAGGED)
-        return rlx_tagged_read(agent, peer, record, payload);
-    if (stream == RLX_REPLIES)
-        agent->targets[peer].moves[RLX_REQUESTS]++;
     if (record.kind == RLX_RECORD_EMPTY)
         return rlxSuccess;
     if (record.kind == RLX_RECORD_ACTIVE)
-        return rlx_active_read(agent, peer, stream == RLX_REPLIES, record, payload);
+        return rlx_active_read(agent, peer, stream, record, payload);
+    if (record.kind == RLX_RECORD_LONG || record.kind == RLX_RECORD_FRAGMENT)
+        return rlx_long_read(agent, peer, stream, record, payload);
+    if (stream == RLX_REQUESTS && record.memory == RLX_MEM_LOCAL)
+        return rlx_handle_serve(agent, peer, record, payload);
     if (stream == RLX_REQUESTS)
         return record.kind == RLX_RECORD_SYNC ? rlx_flushes_answer(agent, peer)
                                               : rlx_access_serve(agent, peer, record, payload);
@@ -40,6 +43,36 @@ static rlxResult_t read_record(void *user, int peer, rlx_link_class stream, rlx_
         return rlx_access_collect(agent, peer, record, payload);
     agent->targets[peer].sync_is_due = false;
     return rlxSuccess;
+}
+
+static rlxResult_t read_record(void *user, int peer, rlx_link_class stream, rlx_record record,
+                               const void *payload)
+{
+    rlx_agent *agent = user;
+    if (stream == RLX_TAGGED)
+        return rlx_tagged_read(agent, peer, record, payload);
+    if (stream == RLX_REQUESTS && agent->targets[peer].long_send[RLX_REPLIES])
+        return rlxInProgress; /* its answer would overtake that reply */
+    if (record.kind == RLX_RECORD_ACTIVE || record.memory == rlxMemDevice) {
+        agent->threads_turn_until = agent->last_poll + THREADS_TURN_SECONDS;
+        if (agent->is_helped)
+            return rlxInProgress;
+    }
+    const rlxResult_t result = read_request_or_reply(agent, peer, stream, record, payload);
+    agent->targets[peer].moves[RLX_REQUESTS] += stream == RLX_REPLIES && result == rlxSuccess;
+    return result;
+}
+
+static rlxNetBuffer_t place_direct(void *user, rlx_net_link *link, const rlx_net_header *header,
+                                   size_t bytes)
+{
+    const int peer = link->peer->rank;
+    rlx_record record;
+    if (link->index == RLX_TAGGED || !rlx_aggregator_is_direct(header, bytes, &record))
+        return (rlxNetBuffer_t){0};
+    return (rlxNetBuffer_t){.data = record.kind == RLX_RECORD_FRAGMENT
+                                        ? rlx_long_place(user, peer, link->index, record)
+                                        : rlx_access_place(user, peer, record)};
 }
 
 static void count_finished(void *user, rlx_net_link *link)
@@ -53,6 +86,7 @@ static rlxResult_t serve(rlx_agent *agent, bool *moved)
     RLX_TRY(rlx_aggregator_poll(&agent->aggregator, read_record, agent, moved));
     if (*moved)
         RLX_TRY(rlx_flushes_advance(agent, moved));
+    rlx_long_advance(agent, moved);
     rlx_aggregator_seal(&agent->aggregator);
 
     if (*moved)
@@ -107,13 +141,23 @@ rlxResult_t rlx_agent_enter(rlx_agent *agent)
     return rlxSuccess;
 }
 
-bool rlx_agent_try_serve(rlx_agent *agent)
+bool rlx_agent_try_serve(rlx_agent *agent, bool may_run_handlers)
 {
     bool moved = false;
     if (pthread_mutex_trylock(&agent->lock) != 0)
         return false;
-    if (rlx_agent_poll(agent, &moved) == rlxSuccess && moved) {
+    const double turn = agent->threads_turn_until;
+    agent->is_helped = !may_run_handlers;
+    const bool has_served = rlx_agent_poll(agent, &moved) == rlxSuccess && moved,
+               needs_thread = agent->is_helped && agent->threads_turn_until != turn;
+    agent->is_helped = false;
+    if (needs_thread) {
+        atomic_store_explicit(&agent->busy_until, 0, memory_order_relaxed);
+        rlx_doorbell_wake(&own_entry(agent)->service_doorbell);
+    }
+    if (has_served && !needs_thread) {
         count_call(agent);
+        rlx_helping_note_work(agent);
         rlx_agent_leave(agent, rlxSuccess);
     } else {
         pthread_mutex_unlock(&agent->lock);
@@ -124,7 +168,7 @@ bool rlx_agent_try_serve(rlx_agent *agent)
 rlxResult_t rlx_agent_leave(rlx_agent *agent, rlxResult_t result)
 {
     const bool left_work = agent->aggregator.nunsealed || agent->aggregator.transport.unfinished ||
-                           agent->flushed + 1 < agent->epoch;
+                           agent->flushed + 1 < agent->epoch || agent->long_sends;
     if (result != rlxSuccess && result != rlxInProgress && result != rlxInvalidArgument &&
         result != rlxInvalidUsage)
         result = fail_and_shut(agent, result);
@@ -324,6 +368,8 @@ static void *run(void *arg)
         bool moved = rlx_access_relay(agent);
         pthread_mutex_lock(&agent->lock);
         result = rlx_agent_poll(agent, &moved);
+        if (moved)
+            rlx_helping_note_work(agent);
         pthread_mutex_unlock(&agent->lock);
 
         const unsigned calls = atomic_load_explicit(&agent->calls, memory_order_relaxed);
@@ -353,10 +399,12 @@ static rlxResult_t open_parts(rlx_agent *agent)
     agent->unflushed = calloc(core->team.nranks, sizeof *agent->unflushed);
     if (!agent->targets || !agent->unflushed)
         return RLX_NO_MEMORY("one-sided calls");
-    rlx_net_set_hooks(&agent->aggregator.transport,
-                      (rlx_net_hooks){.finished = count_finished, .user = agent});
+    rlx_net_set_hooks(
+        &agent->aggregator.transport,
+        (rlx_net_hooks){.finished = count_finished, .place = place_direct, .user = agent});
     RLX_TRY(rlx_thread_start(&agent->thread, "rlx-rma-agent", run, agent));
     agent->started = true;
+    rlx_helping_add(agent);
     return rlxSuccess;
 }
 
@@ -376,6 +424,7 @@ rlxResult_t rlx_agent_open(rlx_comm_core *core, rlx_memory *memory, rlx_gpu_path
                          PTHREAD_MUTEX_INITIALIZER,
                          .doorbell_socket = -1,
                          .epoch = 1,
+                         .refuser = RLX_NO_RANK,
                          .last_unreceived = &agent->unreceived};
     result = rlx_bootstrap_agree(&core->bootstrap, "starting one-sided calls", open_parts(agent));
     if (result == rlxSuccess)
@@ -389,6 +438,7 @@ void rlx_agent_close(rlx_agent *agent)
 {
     if (!agent)
         return;
+    rlx_helping_remove(agent);
     if (agent->started) {
         rlx_agent_drain(agent);
         atomic_store(&agent->closing, true);
@@ -397,6 +447,7 @@ void rlx_agent_close(rlx_agent *agent)
     }
     rlx_aggregator_close(&agent->aggregator);
     rlx_native_close(agent);
+    rlx_long_close(agent);
     rlx_mailboxes_close(agent);
     if (agent->doorbell_socket >= 0)
         close(agent->doorbell_socket);

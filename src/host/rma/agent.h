@@ -23,14 +23,16 @@ typedef enum {
     RLX_RECORD_GET,
     RLX_RECORD_ATOMIC,
     RLX_RECORD_SYNC,
-    RLX_RECORD_ACTIVE, /* a reply too */
+    RLX_RECORD_ACTIVE, /* these two are replies too */
+    RLX_RECORD_LONG,
     /* Replies */
-    RLX_RECORD_GOT,
+    RLX_RECORD_GOT, /* if it is direct, `word` is the number of its fetch */
+    RLX_RECORD_REFUSED,
     RLX_RECORD_SYNCED,
     RLX_RECORD_EMPTY, /* has the replies before it acknowledged */
     /* A tagged message: its header, and then its bytes */
     RLX_RECORD_TAGGED,
-    RLX_RECORD_FRAGMENT
+    RLX_RECORD_FRAGMENT /* of a long active message too */
 } rlx_record_kind;
 
 /* Where the bytes of a reply go. */
@@ -38,7 +40,19 @@ typedef struct {
     void *to;
     uint32_t bytes;
     unsigned *left; /* its caller's count, or NULL */
+    int *refuser;   /* gets the target's rank if that refuses; NULL if it may not */
 } rlx_fetch;
+
+/* A long active message that is arriving. Fragments count their bytes over all such messages. */
+typedef struct {
+    char *data;
+    uint64_t start, bytes, filled;
+} rlx_long_arrival;
+
+typedef struct {
+    uint64_t held;
+    int next; /* the rank whose message waits to be let in first, plus 1 */
+} rlx_long_room;
 
 /* Whether a flush can do without a target that has left. Each level includes those before it. */
 typedef enum {
@@ -54,9 +68,13 @@ typedef struct {
     rlx_need dirty_need, syncing_need;
     bool wrote_records, put_natively, sync_is_due;
     unsigned unfinished[2],
-        parity; /* native transfers: those after the last sync count in `parity` */
+        parity; /* native and direct transfers: those after the last sync count in `parity` */
     RLX_VECTOR(rlx_fetch) fetches;
     size_t fetched;
+    uint64_t fetches_made;
+    struct rlx_long_send *long_send[2]; /* these three are by stream */
+    uint64_t long_written[2];
+    rlx_long_arrival long_arrival[2];
     bool writing_tagged;
     struct rlx_tagged *reading;
     bool replied; /* a handler has replied to it since the last rlx_agent_drain() */
@@ -88,10 +106,21 @@ typedef struct rlx_agent {
     double last_poll, last_check;
     bool warned; /* of the flush that is stuck */
 
+    /* See helping.h. A wait that helps leaves handlers and GPU copies to the agent's thread, and
+     * while those keep coming, all else too. */
+    struct rlx_agent *next_helped;
+    _Atomic double busy_until;
+    double threads_turn_until;
+    bool is_helped; /* in this poll */
+
     struct rlx_window *windows[RLX_MAX_SEGMENTS];
     void *local_regions[RLX_MAX_SEGMENTS]; /* the network's, for the local heap's segments */
     RLX_VECTOR(struct rlx_mailbox *) mailboxes;
-    uint32_t mailboxes_made;
+    _Atomic uint32_t mailboxes_made;
+    int refuser; /* of a call by a handle that nothing has reported yet, or RLX_NO_RANK */
+    struct rlx_long_send *long_sends, *abandoned_replies;
+    rlx_long_room long_room[2]; /* by stream */
+    uint64_t long_reply_bytes;
     struct rlx_tagged *unreceived, **last_unreceived;
     size_t unreceived_bytes;
 } rlx_agent;
@@ -116,13 +145,16 @@ void rlx_agent_halt(rlx_agent *agent);
 /* Completes all earlier calls. */
 rlxResult_t rlx_agent_flush(rlx_agent *agent);
 
+/* The same for the program's own flush, which also hears of a handle that was refused. */
+rlxResult_t rlx_agent_flush_and_report(rlx_agent *agent);
+
 /* The same without waiting: call it with the same `*epoch`, at first 0, while it says
  * rlxInProgress. The engine's doorbell rings when that is worth doing again. */
 rlxResult_t rlx_agent_try_flush(rlx_agent *agent, uint64_t *epoch);
 
 /* Polls once for a thread that waits for something else, unless another thread has the lock.
  * Returns whether anything moved. */
-bool rlx_agent_try_serve(rlx_agent *agent);
+bool rlx_agent_try_serve(rlx_agent *agent, bool may_run_handlers);
 
 /* A flush for a rank that has made its last call, which does not mind if a put's target has left.
  * It also waits until the replies that this rank has written are safe. */

@@ -1,5 +1,7 @@
 #include "host/rma/aggregator.h"
 
+#include "transport/shm/reading.h"
+
 #include <string.h>
 
 #define DEPTH 4
@@ -32,8 +34,11 @@ rlxResult_t rlx_aggregator_open(rlx_aggregator *a, rlx_bootstrap *b, const rlx_n
     a->node = node;
     RLX_TRY(rlx_bootstrap_agree(b, "opening links for one-sided calls",
                                 rlx_host_links_open(&a->links, node, &geometry, true)));
+    RLX_TRY(rlx_bootstrap_agree(b, "opening links for one-sided calls",
+                                rlx_node_probe_reading(node, settings->zero_copy, &a->can_lend)));
     if (node->team->layout.nodes > 1)
         RLX_TRY(rlx_net_open(&a->transport, b, node, settings, &geometry));
+    a->transport.longest_slice = RLX_DIRECT_BYTES;
     rlx_net_drop_for_departed(&a->transport);
     a->discard = malloc(RLX_BATCH_BYTES);
     a->streams = calloc(count, sizeof *a->streams);
@@ -52,7 +57,8 @@ void rlx_aggregator_close(rlx_aggregator *a)
 
 /* Writing */
 
-static void send_batch(rlx_aggregator *a, size_t index)
+/* A slot that is `awaited` comes back as soon as it has been read. */
+static void send_batch(rlx_aggregator *a, size_t index, bool awaited)
 {
     rlx_record_stream *s = &a->streams[index];
     if (s->request) {
@@ -60,11 +66,16 @@ static void send_batch(rlx_aggregator *a, size_t index)
         rlx_error_keep(&a->failure, rlx_net_send(&a->transport, net_link(a, index), s->request));
     } else if (s->batch != a->discard) {
         a->links.out[index].slot->signature.bytes = s->written;
-        rlx_link_publish(&a->links, &a->links.out[index], false);
+        rlx_link_publish(&a->links, &a->links.out[index], awaited);
     }
     s->batch = NULL;
     s->request = NULL;
     s->written = 0;
+}
+
+static bool has_room(const rlx_net_link *link)
+{
+    return link && link->next_out - link->finished < DEPTH;
 }
 
 static void start_batch(rlx_aggregator *a, size_t index)
@@ -79,8 +90,7 @@ static void start_batch(rlx_aggregator *a, size_t index)
         s->batch = slot ? slot->large : NULL;
         return;
     }
-    const rlx_net_link *link = net_link(a, index);
-    if (!link || link->next_out - link->finished == DEPTH)
+    if (!has_room(net_link(a, index)))
         return;
     s->request =
         rlx_net_new_request(&a->transport, (rlxNetBuffer_t){.bytes = RLX_BATCH_BYTES}, NULL);
@@ -95,7 +105,7 @@ void *rlx_aggregator_reserve(rlx_aggregator *a, int peer, rlx_link_class stream,
     const size_t index = stream_index(peer, stream);
     rlx_record_stream *s = &a->streams[index];
     if (s->written + record_bytes(bytes) > RLX_BATCH_BYTES)
-        send_batch(a, index);
+        send_batch(a, index, false);
     if (!s->batch)
         start_batch(a, index);
     if (s->batch && !s->listed) {
@@ -114,13 +124,69 @@ void rlx_aggregator_commit(rlx_aggregator *a, int peer, rlx_link_class stream, r
     s->written += record_bytes(record.bytes);
 }
 
+bool rlx_aggregator_write(rlx_aggregator *a, int peer, rlx_link_class stream, rlx_record record,
+                          const void *payload)
+{
+    void *room = rlx_aggregator_reserve(a, peer, stream, record.bytes);
+    if (room && record.bytes)
+        memcpy(room, payload, record.bytes);
+    if (room)
+        rlx_aggregator_commit(a, peer, stream, record);
+    return room;
+}
+
+/* A direct record has its header in the place of the slice's signature, and 1 as its scalar. */
+bool rlx_aggregator_write_direct(rlx_aggregator *a, int peer, rlx_link_class stream,
+                                 rlx_record record, const void *payload, unsigned *unsent)
+{
+    const size_t index = stream_index(peer, stream);
+    if (!is_remote(a, index))
+        return rlx_aggregator_write(a, peer, stream, record, payload);
+    if (rlx_node_has_left(a->node, peer))
+        return true;
+    if (a->streams[index].written)
+        send_batch(a, index, false);
+    rlx_net_link *link = net_link(a, index);
+    if (!has_room(link))
+        return false;
+    rlx_net_request *request = rlx_net_new_request(
+        &a->transport, (rlxNetBuffer_t){(void *)payload, .bytes = record.bytes}, unsent);
+    if (request) {
+        _Static_assert(sizeof record == sizeof request->header.signature, "it takes that place");
+        memcpy(&request->header.signature, &record, sizeof record);
+        request->header.scalar = 1;
+    }
+    rlx_error_keep(&a->failure, request ? rlx_net_send(&a->transport, link, request)
+                                        : RLX_NO_MEMORY("a message"));
+    return request;
+}
+
+bool rlx_aggregator_is_direct(const rlx_net_header *header, size_t bytes, rlx_record *record)
+{
+    memcpy(record, &header->signature, sizeof *record);
+    record->bytes = bytes;
+    return header->scalar;
+}
+
+uint64_t rlx_aggregator_lend(rlx_aggregator *a, int peer, rlx_link_class stream)
+{
+    const size_t index = stream_index(peer, stream);
+    send_batch(a, index, true);
+    return a->links.out[index].refs_until;
+}
+
+bool rlx_aggregator_was_read(rlx_aggregator *a, int peer, rlx_link_class stream, uint64_t position)
+{
+    return !position || rlx_link_has_credit(&a->links.out[stream_index(peer, stream)], position);
+}
+
 void rlx_aggregator_seal(rlx_aggregator *a)
 {
     while (a->nunsealed) {
         const size_t index = a->unsealed[--a->nunsealed];
         rlx_record_stream *s = &a->streams[index];
         if (s->written)
-            send_batch(a, index);
+            send_batch(a, index, false);
         else if (s->request)
             rlx_net_cancel_request(&a->transport, s->request);
         *s = (rlx_record_stream){.read = s->read};
@@ -174,8 +240,13 @@ static rlxResult_t read_from_network(rlx_aggregator *a, rlx_net_link *link, cons
     const rlx_net_request *request = rlx_net_try_receive(&a->transport, link);
     if (!request)
         return rlxInProgress;
-    RLX_TRY(read_batch(a, stream_index(link->peer->rank, link->index), request->buffer.data,
-                       request->buffer.bytes, r));
+    const int peer = link->peer->rank;
+    const rlxNetBuffer_t slice = request->buffer;
+    rlx_record record;
+    RLX_TRY(rlx_aggregator_is_direct(&request->header, slice.bytes, &record)
+                ? r->reader(r->user, peer, link->index, record, slice.data)
+                : read_batch(a, stream_index(peer, link->index), slice.data, slice.bytes, r));
+    *r->moved = true;
     rlx_net_consume(&a->transport, link);
     return rlxSuccess;
 }

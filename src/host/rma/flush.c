@@ -1,6 +1,7 @@
 /* Flushes. Each ends an epoch, and is complete when every peer that was used in it has answered a
  * sync and the network has finished that peer's transfers. */
 #include "host/rma/access.h"
+#include "host/rma/handles.h"
 #include "host/rma/waits.h"
 
 #define WHAT "the end of a flush"
@@ -146,10 +147,32 @@ rlxResult_t rlx_agent_flush(rlx_agent *agent)
     return rlx_agent_leave(agent, wait_for_flush(agent));
 }
 
+rlxResult_t rlx_agent_flush_and_report(rlx_agent *agent)
+{
+    RLX_TRY(rlx_agent_enter(agent));
+    const rlxResult_t result = wait_for_flush(agent);
+    return rlx_agent_leave(agent,
+                           result == rlxSuccess ? rlx_handle_report_refusal(agent, false) : result);
+}
+
+typedef struct {
+    const rlx_agent *agent;
+    int peer;
+} replier;
+
+static bool has_replied(void *arg)
+{
+    const replier *r = arg;
+    return !r->agent->targets[r->peer].long_send[RLX_REPLIES] ||
+           rlx_node_has_left(&r->agent->core->node, r->peer);
+}
+
 /* The receiver of a handler's reply may send more meanwhile, so even TCP must acknowledge it. */
 static rlxResult_t deliver_replies(rlx_agent *agent, int peer)
 {
     void *room;
+    RLX_TRY(rlx_agent_wait_for_peer(agent, has_replied, &(replier){agent, peer}, peer, RLX_REPLIES,
+                                    "room for a long reply"));
     if (agent->targets[peer].replied && rlx_team_is_remote(&agent->core->team, peer)) {
         agent->targets[peer].replied = false;
         RLX_TRY(rlx_agent_reserve(agent, peer, RLX_REPLIES, 0, &room));
@@ -164,6 +187,8 @@ rlxResult_t rlx_agent_drain(rlx_agent *agent)
     RLX_TRY(rlx_agent_enter(agent));
     agent->drained = agent->epoch;
     rlxResult_t result = wait_for_flush(agent);
+    if (result == rlxSuccess)
+        result = rlx_handle_report_refusal(agent, true);
     for (int rank = 0; result == rlxSuccess && rank < agent->core->team.nranks; rank++)
         result = deliver_replies(agent, rank);
     return rlx_agent_leave(agent, result);
@@ -177,8 +202,8 @@ rlxResult_t rlx_agent_try_flush(rlx_agent *agent, uint64_t *epoch)
     if (is_new)
         *epoch = end_epoch(agent);
     rlxResult_t result = agent->flushed < *epoch ? rlx_agent_poll(agent, &moved) : rlxSuccess;
-    if (result == rlxSuccess && agent->flushed < *epoch)
-        result = rlxInProgress;
+    if (result == rlxSuccess)
+        result = agent->flushed < *epoch ? rlxInProgress : rlx_handle_report_refusal(agent, true);
     if (is_new)
         return rlx_agent_leave(agent, result);
     pthread_mutex_unlock(&agent->lock);

@@ -48,6 +48,9 @@ rlxResult_t rlx_active_send(rlx_agent *agent, int handler, const void *data, siz
 rlx_comm_core *rlx_active_core(const rlxActiveMessage_t *message);
 rlxResult_t rlx_active_reply(int handler, const void *data, size_t bytes);
 
+/* Whether this thread is running one of its handlers, and so has its lock. */
+bool rlx_active_is_running(const rlx_agent *agent);
+
 /* Which tagged messages a receiver wants. The last two may be wildcards. */
 typedef struct {
     rlxMailbox_t mailbox;
@@ -63,7 +66,7 @@ rlxResult_t rlx_tagged_probe(rlx_agent *agent, rlx_tagged_key key, double deadli
                              rlxMessageInfo_t *info, bool *can_never_come);
 
 /* The agent calls these for each record that arrives. */
-rlxResult_t rlx_active_read(rlx_agent *agent, int peer, bool is_reply, rlx_record record,
+rlxResult_t rlx_active_read(rlx_agent *agent, int peer, rlx_link_class stream, rlx_record record,
                             const void *payload);
 rlxResult_t rlx_tagged_read(rlx_agent *agent, int peer, rlx_record record, const void *payload);
 

@@ -191,11 +191,11 @@ rlxResult_t rlx_tagged_receive(rlx_agent *agent, rlx_tagged_key key, void *data,
     rlx_tagged *message = wanted.found;
     describe(message, info);
     if (message->bytes > capacity)
-        return RLX_REFUSE_AS(rlxErrorInvalidBuffer,
-                             "rlxMessageRecv: the message from rank %d with tag %d has %llu bytes, "
-                             "and there is room for %zu",
-                             message->sender, message->tag, (unsigned long long)message->bytes,
-                             capacity);
+        return RLX_REFUSE_VALUE(
+            rlxErrorInvalidBuffer, rlxQuantityBytes, capacity, message->bytes,
+            "rlxMessageRecv: the message from rank %d with tag %d has %llu bytes, "
+            "and there is room for %zu",
+            message->sender, message->tag, (unsigned long long)message->bytes, capacity);
     message->taken = true;
     if (!message->kept)
         message->data = data;

@@ -89,7 +89,7 @@ rlxResult_t rlx_wait_for_signal(rlx_comm_core *core, bool (*is_over)(void *arg),
     while (!is_over(arg) && (result = rlx_health_check(&core->health)) == rlxSuccess) {
         if (rlx_wait_is_alone(&core->node) && !is_over(arg))
             result = rlx_wait_report_left(&core->node, RLX_ANY_RANK, "a signal");
-        else if (waiter.nap != 0)
+        else if (waiter.yielding_since != 0)
             result = rlx_wait_check_time(core, rlx_now() - waiter.yielding_since, &warned,
                                          RLX_ANY_RANK, "a signal");
         if ((result = rlx_health_fail(&core->health, result)) != rlxSuccess)

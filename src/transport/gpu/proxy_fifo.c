@@ -206,10 +206,12 @@ static void post_inbox_slot(void *user, rlx_net_link *link)
     }
 }
 
-static rlxNetBuffer_t place_slice(void *user, rlx_net_link *link, uint64_t number, size_t bytes)
+static rlxNetBuffer_t place_slice(void *user, rlx_net_link *link, const rlx_net_header *header,
+                                  size_t bytes)
 {
     rlx_proxy_fifo *f = user;
-    const rlx_gpudirect_slice slice = {0, bytes, cell_word(f, link, RLX_CELL_RETURNED), number};
+    const rlx_gpudirect_slice slice = {0, bytes, cell_word(f, link, RLX_CELL_RETURNED),
+                                       header->number};
     return lies_on_device(f, bytes) ? rlx_gpudirect_place(&f->direct, channel_of(link), slice)
                                     : (rlxNetBuffer_t){0};
 }

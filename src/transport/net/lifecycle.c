@@ -30,6 +30,7 @@ rlxResult_t rlx_net_open(rlx_net_transport *net, rlx_bootstrap *b, const rlx_nod
     net->both_events = net->watched[0] = net->watched[1] = -1;
     net->stop = &node->control->stop;
     net->depth = geometry->depth;
+    net->longest_slice = geometry->slot_bytes[RLX_LINK_MAIN];
     net->links_per_peer = RLX_LINK_CLASSES * geometry->channels;
     net->credit_limit =
         rlx_min(rlx_max(budget / (team->nranks - 1), LEAST_CREDIT_LIMIT), MOST_CREDIT_LIMIT);

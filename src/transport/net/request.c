@@ -45,7 +45,7 @@ static bool find_room(rlx_net_pool *pool, rlx_net_request *request)
     if (buffer->bytes <= sizeof request->small) {
         buffer->data = request->small;
         buffer->region = NULL;
-    } else if (pool->free_slots.count) {
+    } else if (pool->free_slots.count && buffer->bytes <= pool->slot_bytes) {
         buffer->data = pool->free_slots.at[--pool->free_slots.count];
         buffer->region = pool->region;
         request->storage = RLX_HELD_IN_POOL;

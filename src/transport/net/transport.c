@@ -181,9 +181,10 @@ static bool has_come_before(const rlx_net_link *link, uint64_t number)
     return request || number < link->next_in;
 }
 
-static rlx_net_request *admit_slice(rlx_net_transport *net, rlx_net_link *link, uint64_t number,
-                                    size_t bytes)
+static rlx_net_request *admit_slice(rlx_net_transport *net, rlx_net_link *link,
+                                    const rlx_net_header *header, size_t bytes)
 {
+    const uint64_t number = header->number;
     if (net->fell_back && has_come_before(link, number)) {
         rlx_net_request *repeat = new_request(net, link, NULL, bytes);
         if (repeat)
@@ -192,7 +193,7 @@ static rlx_net_request *admit_slice(rlx_net_transport *net, rlx_net_link *link, 
     }
     rlxNetBuffer_t given = {0};
     if (net->hooks.place)
-        given = net->hooks.place(net->hooks.user, link, number, bytes);
+        given = net->hooks.place(net->hooks.user, link, header, bytes);
     if (!given.data && number == link->next_in) {
         if (net->hooks.arriving)
             net->hooks.arriving(net->hooks.user, link);
@@ -219,9 +220,8 @@ static bool is_valid(const rlx_net_transport *net, int rank, const rlx_net_heade
 {
     return rank >= 0 && rank < net->team->nranks && rlx_team_is_remote(net->team, rank) &&
            header->kind < RLX_NET_FLUSH && header->link < net->links_per_peer &&
-           (rlx_net_is_access(header)
-                ? net->fell_back
-                : bytes <= (carries_slice(header) ? net->pool.slot_bytes : 0));
+           (rlx_net_is_access(header) ? net->fell_back
+                                      : bytes <= (carries_slice(header) ? net->longest_slice : 0));
 }
 
 static int reject(rlx_net_transport *net, int rank)
@@ -247,7 +247,7 @@ int rlx_net_on_receive(void *user, int rank, const void *raw_header, size_t byte
     link->peer->credited = rlx_max(link->peer->credited, header.credited);
     handle_control(net, link, &header);
 
-    rlx_net_request *request = carries_slice(&header) ? admit_slice(net, link, header.number, bytes)
+    rlx_net_request *request = carries_slice(&header) ? admit_slice(net, link, &header, bytes)
                                : rlx_net_is_access(&header)
                                    ? rlx_net_admit_access(net, link, &header, bytes)
                                    : new_request(net, link, NULL, 0);

@@ -88,7 +88,8 @@ typedef struct {
     void (*finished)(void *user, rlx_net_link *link); /* a slice or an access is, or is cleared */
     void *user;
     /* Where any slice is to arrive, before `arriving` is asked; NULL data for no preference. */
-    rlxNetBuffer_t (*place)(void *user, rlx_net_link *link, uint64_t number, size_t bytes);
+    rlxNetBuffer_t (*place)(void *user, rlx_net_link *link, const rlx_net_header *header,
+                            size_t bytes);
 } rlx_net_hooks;
 
 typedef struct {
@@ -101,6 +102,7 @@ typedef struct {
     unsigned links_per_peer;
     unsigned depth; /* slices of one link that may be cleared and not yet consumed */
     uint64_t credit_limit;
+    size_t longest_slice; /* a slot of the pool, unless the owner raises it after opening */
 
     bool has_device_memory; /* see rlx_net_use_device_memory() */
 

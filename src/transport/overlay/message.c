@@ -30,7 +30,8 @@ static bool is_failure(const rlx_error *error, int nranks)
     return ((result > rlxSuccess && result <= rlxTimeout && result != rlxInProgress) ||
             (result >= rlxMismatch && result <= rlxUnsupported)) &&
            cause->kind <= rlxErrorFailedEarlier && cause->origin <= rlxOriginNetwork &&
-           cause->blamed <= (uint32_t)nranks && cause->witness <= (uint32_t)nranks &&
+           cause->quantity <= rlxQuantityIndex && cause->blamed <= (uint32_t)nranks &&
+           cause->witness <= (uint32_t)nranks &&
            (cause->peer_state == RLX_PEER_PRESENT ||
             (rlx_peer_state_is_lost(cause->peer_state) && cause->blamed)) &&
            memchr(error->message, 0, sizeof error->message);

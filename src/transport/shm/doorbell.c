@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/progress_callbacks.h"
+#include "base/thread.h"
 #include "transport/socket/address.h"
 
 #include <errno.h>
@@ -75,6 +76,17 @@ void rlx_doorbell_wake(rlx_doorbell *doorbell)
         wake_socket(name);
 }
 
+static bool (*_Atomic side_work)(double now);
+
+void rlx_waiter_set_side_work(bool (*work)(double now)) { side_work = work; }
+
+static void stop_napping(rlx_waiter *waiter)
+{
+    if (waiter->nap != 0)
+        atomic_fetch_sub(&waiter->doorbell->sleepers, 1);
+    waiter->nap = 0;
+}
+
 void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
 {
     if (waiter->spun < waiter->spins) {
@@ -88,6 +100,13 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
         waiter->yielding_since = now;
     if (now - waiter->yielding_since > PROGRESS_SECONDS && rlx_progress_run())
         deadline = fmin(deadline, now + RLX_PROGRESS_NAP);
+    bool (*const work)(double now) = rlx_thread_is_own ? NULL : side_work;
+    if (work && work(now)) {
+        stop_napping(waiter);
+        if (!waiter->spins)
+            sched_yield();
+        return;
+    }
     if (!waiter->sleeps_at_once && now - waiter->yielding_since < YIELD_SECONDS) {
         sched_yield();
         return;
@@ -106,8 +125,7 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
 
 void rlx_waiter_reset(rlx_waiter *waiter)
 {
-    if (waiter->nap != 0)
-        atomic_fetch_sub(&waiter->doorbell->sleepers, 1);
+    stop_napping(waiter);
     waiter->spun = 0;
-    waiter->yielding_since = waiter->nap = 0;
+    waiter->yielding_since = 0;
 }

@@ -61,3 +61,7 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline);
 
 /* Call when a poll finds something, and when the wait is over. */
 void rlx_waiter_reset(rlx_waiter *waiter);
+
+/* Gives the program's threads something to do between polls, in all waits of this process.
+ * `work(now)` returns whether more is likely to come soon, and the waiter then does not sleep. */
+void rlx_waiter_set_side_work(bool (*work)(double now));

@@ -96,6 +96,8 @@ void rlx_error_bound(rlx_error *error, int nranks)
         error->cause.peer_state = RLX_PEER_PRESENT;
     if (error->cause.kind > rlxErrorFailedEarlier)
         error->cause.kind = rlxErrorNone;
+    if (error->cause.quantity > rlxQuantityIndex)
+        error->cause.quantity = rlxQuantityNone;
     if (error->cause.origin > rlxOriginNetwork)
         error->cause.origin = rlxOriginNone;
 }

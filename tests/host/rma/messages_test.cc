@@ -220,7 +220,7 @@ TEST_P(Messages, OneTooLargeToKeepWaitsForItsReceiveAndAShortBufferLosesNothing)
 TEST_P(Messages, MailboxesAreSeparateAndMisuseIsRefused)
 {
     on_all_ranks([](Rank &r, rlxMailbox_t box, Tally & /*tally*/) {
-        const Bytes data(RLX_MAX_ACTIVE_BYTES + 1);
+        const Bytes data(7);
         rlxMailbox_t gone, other;
         rlxMessageInfo_t info = blank();
         ASSERT_OK(rlxMailboxCreate(&gone, nullptr, 0, nullptr, r.comm));
@@ -243,8 +243,9 @@ TEST_P(Messages, MailboxesAreSeparateAndMisuseIsRefused)
                           rlxInvalidArgument, {"peer -1"}));
         EXPECT_TRUE(fails(rlxActiveSend(4, nullptr, 0, 0, box, r.comm), rlxInvalidArgument,
                           {"handler 4 is unknown"}));
-        EXPECT_TRUE(fails(rlxActiveSend(notification, data.data(), data.size(), 0, box, r.comm),
-                          rlxInvalidArgument, {"over the limit"}));
+        EXPECT_TRUE(fails(
+            rlxActiveSend(notification, data.data(), RLX_MAX_LONG_ACTIVE_BYTES + 1, 0, box, r.comm),
+            rlxInvalidArgument, {"over the limit"}));
         EXPECT_TRUE(
             fails(rlxActiveReply(nullptr, 0, nullptr, 0), rlxInvalidUsage, {"only a handler"}));
         EXPECT_TRUE(fails(rlxMailboxCreate(&gone, handlers, r.rank == 2 ? 1 : 2, nullptr, r.comm),

@@ -1,6 +1,7 @@
 /* Ranks that make different calls, or make them late, and what a program is told of errors. */
 #include "support/failures.h"
 
+#include <rlx/array.h>
 #include <rlx/net.h>
 #include <rlx/rma.h>
 
@@ -535,7 +536,9 @@ TEST(Details, OfRefusals)
     EXPECT_TRUE(is(reduce(r.memory, rlxNumTypes, rlxSum), rlxErrorUnsupportedType));
     EXPECT_TRUE(is(reduce(r.memory, rlxFloat, rlxBitOr), rlxErrorUnsupportedType));
     EXPECT_TRUE(is(reduce(r.memory, rlxInt, scaled), rlxErrorTypeMismatch));
+    EXPECT_TRUE(has_values(rlxQuantityType, rlxFloat, rlxInt));
     EXPECT_TRUE(is(reduce(nullptr, rlxInt, rlxSum), rlxErrorInvalidBuffer));
+    EXPECT_TRUE(has_values(rlxQuantityNone, 0, 0));
     EXPECT_TRUE(is(reduce(r.memory, rlxInt, rlxNumOps), rlxErrorInvalidOperation));
     EXPECT_TRUE(is(reduce(r.memory, rlxInt, rlxSum, 2), rlxErrorRank));
     EXPECT_TRUE(is(rlxCommInitRank(&none, 2, {}, 0), rlxErrorBadData));
@@ -553,6 +556,54 @@ TEST(Details, OfRefusals)
     std::thread([] { EXPECT_EQ(details().result, rlxSuccess); }).join();
     rlxErrorDetails_t unsized = {};
     EXPECT_TRUE(fails(rlxGetLastErrorDetails(nullptr, &unsized), rlxInvalidArgument, {"size"}));
+}
+
+TEST(Details, GiveEachRankItsOwnTypeOrCountAsTheExpectedOne)
+{
+    for (const char *nodes : {"0", "01"}) {
+        for (const rlxQuantity_t quantity : {rlxQuantityType, rlxQuantityCount}) {
+            Shape shape(2, Side::host);
+            shape.nodes = nodes;
+            World world(shape);
+            world.threaded([&](Rank &r) {
+                const bool by_type = quantity == rlxQuantityType;
+                const uint64_t types[] = {rlxInt, rlxDouble}, counts[] = {3, 70},
+                               *values = by_type ? types : counts;
+                EXPECT_EQ(rlxAllReduce(r.memory, r.memory, by_type ? 5 : counts[r.rank],
+                                       static_cast<rlxDataType_t>(types[by_type ? r.rank : 0]),
+                                       rlxSum, r.comm, r.stream),
+                          rlxMismatch);
+                EXPECT_TRUE(has_values(quantity, values[r.rank], values[!r.rank]));
+            });
+        }
+    }
+}
+
+TEST(Details, GiveTheRoomAndTheLengthThatDidNotFit)
+{
+    World world(Shape(1, Side::host));
+    const Rank &r = world.ranks[0];
+    char bytes[200] = "";
+    void *sym;
+    rlxMailbox_t box;
+    rlxArray_t array;
+    const size_t index = 12;
+    ASSERT_OK(rlxSymAlloc(&sym, 100, rlxMemHost, r.comm));
+    ASSERT_OK(rlxMailboxCreate(&box, nullptr, 0, nullptr, r.comm));
+    ASSERT_OK(rlxArrayCreate(&array, 10, rlxInt8, rlxLayoutBlock, rlxMemHost, r.comm));
+    ASSERT_OK(rlxMessageSend(bytes, 9, 0, 0, box, r.comm));
+
+    EXPECT_EQ(rlxPut(static_cast<char *>(sym) + 1, bytes, 200, 0, r.comm, r.stream),
+              rlxInvalidArgument);
+    EXPECT_TRUE(has_values(rlxQuantityBytes, 99, 200));
+    EXPECT_EQ(rlxMessageRecv(bytes, 4, 0, 0, nullptr, box, r.comm), rlxInvalidArgument);
+    EXPECT_TRUE(has_values(rlxQuantityBytes, 4, 9));
+    EXPECT_EQ(rlxArrayGather(bytes, &index, 1, array, r.stream), rlxInvalidArgument);
+    EXPECT_TRUE(has_values(rlxQuantityIndex, 10, index));
+    EXPECT_EQ(rlxArrayGet(bytes, 7, 5, array, r.stream), rlxInvalidArgument);
+    EXPECT_TRUE(has_values(rlxQuantityCount, 3, 5));
+    ASSERT_OK(rlxArrayDestroy(array));
+    ASSERT_OK(rlxMailboxDestroy(box, r.comm));
 }
 
 TEST(Details, OfAMismatchAndOfTheCallsAfterIt)
