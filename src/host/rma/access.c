@@ -52,6 +52,12 @@ static size_t longest_record(const rlx_agent *agent, rlx_sym_address address)
                : RLX_RECORD_ROOM;
 }
 
+/* A batch is of no use to a record that it has room for only once. */
+static bool goes_direct(unsigned memory, size_t bytes)
+{
+    return memory == rlxMemHost && 2 * bytes > RLX_RECORD_ROOM;
+}
+
 typedef struct {
     rlx_agent *agent;
     int peer;
@@ -72,14 +78,14 @@ static bool try_direct_put(void *arg)
     return p->is_written;
 }
 
-/* Records are at most `longest`, and are direct if they do not fit a batch. */
+/* With `is_direct`, it may have to wait for the network to be done with the source. */
 static rlxResult_t put_as_records(rlx_agent *agent, rlx_sym_address to, const char *from,
-                                  size_t bytes, size_t longest, rlx_need need, bool blocking)
+                                  size_t bytes, bool is_direct, rlx_need need, bool blocking)
 {
     unsigned left = 0;
     for (size_t piece; bytes; from += piece, to.offset += piece, bytes -= piece) {
-        piece = rlx_min(bytes, longest);
-        if (piece <= RLX_RECORD_ROOM) {
+        piece = rlx_min(bytes, is_direct ? longest_record(agent, to) : RLX_RECORD_ROOM);
+        if (!is_direct || !goes_direct(to.memory, piece)) {
             RLX_TRY(write_request(agent, RLX_RECORD_PUT, to, from, piece, need, false));
             continue;
         }
@@ -136,22 +142,28 @@ static rlxResult_t move_natively(rlx_agent *agent, rlx_net_kind kind, rlx_sym_ad
     return rlx_agent_wait_for_zero(agent, &left, address.rank, what);
 }
 
+/* Without RDMA, the target's processor has to take part anyway, and batches are the quicker. */
+static bool goes_natively(const rlx_agent *agent, rlx_sym_address address, size_t bytes)
+{
+    return rlx_native_reaches(agent, address) &&
+           (!agent->aggregator.transport.network.lacks_rdma || goes_direct(address.memory, bytes));
+}
+
 rlxResult_t rlx_access_put(rlx_agent *agent, rlx_sym_address to, const void *from, size_t bytes,
                            bool blocking)
 {
     RLX_TRY(rlx_agent_enter(agent));
     return rlx_agent_leave(
-        agent, rlx_native_reaches(agent, to)
+        agent, goes_natively(agent, to, bytes)
                    ? move_natively(agent, RLX_NET_PUT, to, (void *)from, bytes, blocking)
-                   : put_as_records(agent, to, from, bytes, longest_record(agent, to),
-                                    RLX_NEED_WRITE, blocking));
+                   : put_as_records(agent, to, from, bytes, true, RLX_NEED_WRITE, blocking));
 }
 
 rlxResult_t rlx_access_get(rlx_agent *agent, rlx_sym_address from, void *to, size_t bytes,
                            bool blocking)
 {
     RLX_TRY(rlx_agent_enter(agent));
-    return rlx_agent_leave(agent, rlx_native_reaches(agent, from) &&
+    return rlx_agent_leave(agent, goes_natively(agent, from, bytes) &&
                                           rlx_net_has_get(&agent->aggregator.transport)
                                       ? move_natively(agent, RLX_NET_GET, from, to, bytes, blocking)
                                       : get_as_records(agent, from, to, bytes, blocking));
@@ -168,9 +180,8 @@ static rlxResult_t put_signal(rlx_agent *agent, rlx_sym_address to, const void *
         RLX_TRY(rlx_native_flush(agent, to.rank, &left));
         RLX_TRY(rlx_agent_wait_for_zero(agent, &left, to.rank, "the end of a put"));
     } else {
-        const size_t longest =
-            bytes > MOST_SIGNALLED_AS_RECORDS ? longest_record(agent, to) : RLX_RECORD_ROOM;
-        RLX_TRY(put_as_records(agent, to, from, bytes, longest, RLX_NEED_NONE, true));
+        RLX_TRY(put_as_records(agent, to, from, bytes, bytes > MOST_SIGNALLED_AS_RECORDS,
+                               RLX_NEED_NONE, true));
     }
     RLX_TRY(write_request(agent, RLX_RECORD_SIGNAL, signal, &value, sizeof value, RLX_NEED_NONE,
                           false));
@@ -271,7 +282,7 @@ static rlxResult_t serve_get(rlx_agent *agent, int peer, rlx_record record, cons
         return rlx_agent_reject(agent, peer, "a damaged get");
     RLX_TRY(find_range(agent, peer, record, bytes, 1, &at));
     const rlx_record answer = {RLX_RECORD_GOT, .bytes = bytes, .word = request.number};
-    if (bytes > RLX_RECORD_ROOM)
+    if (goes_direct(record.memory, bytes))
         return rlx_aggregator_write_direct(&agent->aggregator, peer, RLX_REPLIES, answer,
                                            (const void *)at, NULL)
                    ? rlxSuccess

@@ -285,6 +285,8 @@ static bool is_zero(void *count) { return *(const unsigned *)count == 0; }
 
 rlxResult_t rlx_agent_wait_for_zero(rlx_agent *agent, unsigned *count, int peer, const char *what)
 {
+    if (*count)
+        rlx_aggregator_seal(&agent->aggregator); /* a poll would read first */
     return rlx_agent_wait_for_peer(agent, is_zero, count, peer, RLX_REQUESTS, what);
 }
 

@@ -138,6 +138,8 @@ static bool is_flushed(void *arg)
 static rlxResult_t wait_for_flush(rlx_agent *agent)
 {
     flush f = {agent, end_epoch(agent)};
+    RLX_TRY(rlx_flushes_advance(agent, &(bool){false}));
+    rlx_aggregator_seal(&agent->aggregator); /* a poll would read first */
     return rlx_agent_wait(agent, is_flushed, &f, RLX_ALL_RANKS, RLX_REPLIES, NULL, WHAT);
 }
 

@@ -3,6 +3,9 @@
 /* How long after its last work an agent counts as busy. */
 #define BUSY_SECONDS 1e-3
 
+/* For each poll of what the thread itself waits for, which that delays by some microseconds. */
+#define POLLS 8
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static rlx_agent *agents;
 static _Atomic double any_busy_until;
@@ -18,14 +21,20 @@ __attribute__((constructor)) static void prepare_for_forks(void)
     pthread_atfork(NULL, NULL, forget_in_child);
 }
 
+static bool is_busy(const rlx_agent *agent, double now)
+{
+    return now <= atomic_load_explicit(&agent->busy_until, memory_order_relaxed);
+}
+
 static bool help(double now)
 {
     if (now > atomic_load_explicit(&any_busy_until, memory_order_relaxed) ||
         pthread_mutex_trylock(&lock) != 0)
         return false;
     for (rlx_agent *agent = agents; agent; agent = agent->next_helped)
-        if (now <= atomic_load_explicit(&agent->busy_until, memory_order_relaxed))
-            rlx_agent_try_serve(agent, false);
+        for (int i = 0; i < POLLS && is_busy(agent, now); i++)
+            if (rlx_agent_try_serve(agent, false))
+                break;
     pthread_mutex_unlock(&lock);
     return true;
 }

@@ -230,6 +230,9 @@ rlxResult_t rlx_network_open(rlx_network *network, rlx_network *standby, rlx_boo
     RLX_TRY(open_and_share(network, b, address, bytes));
     if (!is_builtin || network->api == last)
         return rlxSuccess;
+    rlx_net_devices ports;
+    rlx_rdma_list_ports(&ports, NULL);
+    network->lacks_rdma = !ports.count && !rlx_fabric_find_provider();
     standby->api = last;
     return open_and_share(standby, b, NULL, 0);
 }

@@ -14,6 +14,7 @@ typedef struct {
     char *addresses; /* by rank */
     size_t address_bytes;
     double eager_bytes; /* the least of all ranks' rendezvous thresholds; 0 for none */
+    bool lacks_rdma;    /* it is built in and runs over TCP, so its put and get are messages too */
 } rlx_network;
 
 /* Collective. The caller has set the callbacks in each `setup`, and the rest is zeros. `standby` is
