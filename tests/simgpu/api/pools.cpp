@@ -18,8 +18,8 @@ struct Pool {
 };
 
 /* The memory lasts while the program, a queued free or a graph refers to this. */
-struct Allocation : Immovable {
-    Allocation(std::shared_ptr<Pool> from, const Region &made)
+struct PoolAllocation : Immovable {
+    PoolAllocation(std::shared_ptr<Pool> from, const Region &made)
         : pool(std::move(from)), begin(made.begin), bytes(made.bytes), id(made.id)
     {
         auto &attributes = pool->attributes;
@@ -27,7 +27,7 @@ struct Allocation : Immovable {
         attributes[CU_MEMPOOL_ATTR_USED_MEM_HIGH] =
             std::max(attributes[CU_MEMPOOL_ATTR_USED_MEM_HIGH], used);
     }
-    ~Allocation();
+    ~PoolAllocation();
 
     /* Null once the context has been reset. */
     Region *region() const
@@ -44,8 +44,8 @@ struct Allocation : Immovable {
 struct Pools {
     Table<CUmemoryPool, Pool> table;
     std::map<const Device *, CUmemoryPool> defaults, chosen;
-    std::map<uint64_t, std::weak_ptr<Allocation>> all;
-    std::map<uint64_t, std::shared_ptr<Allocation>> unfreed;
+    std::map<uint64_t, std::weak_ptr<PoolAllocation>> all;
+    std::map<uint64_t, std::shared_ptr<PoolAllocation>> unfreed;
 };
 
 Pools &pools()
@@ -54,7 +54,7 @@ Pools &pools()
     return *all;
 }
 
-Allocation::~Allocation()
+PoolAllocation::~PoolAllocation()
 {
     pool->attributes[CU_MEMPOOL_ATTR_USED_MEM_CURRENT] -= bytes;
     pools().all.erase(id);
@@ -87,13 +87,13 @@ CUmemoryPool current_pool(Device &device)
 /* The first three attributes are of type int, and the others have 64 bits. */
 bool is_flag(CUmemPool_attribute which) { return which < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD; }
 
-Work holding(const std::shared_ptr<Allocation> &allocation)
+Work holding(const std::shared_ptr<PoolAllocation> &allocation)
 {
     return {nullptr, [allocation] {}, nullptr};
 }
 
 void capture_memory_node(Stream &stream, CUgraphNodeType type,
-                         const std::shared_ptr<Allocation> &allocation)
+                         const std::shared_ptr<PoolAllocation> &allocation)
 {
     Node node = {holding(allocation)};
     node.type = type;
@@ -116,7 +116,7 @@ uint64_t allocate_from_pool(CUmemoryPool handle, size_t bytes, Stream &stream)
     Region *region = allocate_device(pool->device, bytes);
     require(region, CUDA_ERROR_OUT_OF_MEMORY);
     region->kind = Kind::pooled;
-    const auto allocation = std::make_shared<Allocation>(pool, *region);
+    const auto allocation = std::make_shared<PoolAllocation>(pool, *region);
     pools().all[region->id] = allocation;
     if (stream.captured.capture) {
         region->only_reserved = true;
