@@ -15,12 +15,12 @@ ALSO_RUN_IN("*Captured*:*Heap*:*Window*",
 ALSO_RUN_IN("*Heap*", env::simulated("no-vmm", "SIMGPU_VMM=0"));
 RUN_IN("*WaitsForKernels*", env::simulated("mapping-waits", "SIMGPU_MAPPING_WAITS=1"));
 
-constexpr int nranks = 3;
-constexpr size_t chunk = 8192, message_bytes = nranks * chunk * sizeof(float);
+constexpr int sharing_ranks = 3;
+constexpr size_t shared_chunk = 8192, message_bytes = sharing_ranks * shared_chunk * sizeof(float);
 
 Shape sharing_shape()
 {
-    Shape shape = pipelined.shape(nranks);
+    Shape shape = pipelined.shape(sharing_ranks);
     shape.config.zeroCopy = 1;
     shape.memory = 1 << 20;
     return shape;
@@ -53,7 +53,7 @@ void expect_way(World &world, Call &call, [[maybe_unused]] Way way,
 
 void expect_sum(World &world, Way way, uint64_t seed = 1)
 {
-    Case c = {Kind::allreduce, nranks * chunk};
+    Case c = {Kind::allreduce, sharing_ranks * shared_chunk};
     c.seed = seed;
     world.forget();
     Call call(world, c);
@@ -72,7 +72,7 @@ size_t imported_bytes()
 
 TEST(Sharing, RegisteredBuffersAreReadOnceAndWrittenOnce)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
@@ -89,8 +89,8 @@ TEST(Sharing, RegisteredBuffersAreReadOnceAndWrittenOnce)
         buffer.register_it();
         expect_sum(world, Way::in_place);
         for (const Kind kind : {Kind::reducescatter, Kind::allgather}) {
-            Call call(world, {kind, chunk, rlxFloat, rlxSum, 0, kind == Kind::allgather});
-            const size_t part = message_bytes / nranks;
+            Call call(world, {kind, shared_chunk, rlxFloat, rlxSum, 0, kind == Kind::allgather});
+            const size_t part = message_bytes / sharing_ranks;
             expect_way(
                 world, call, Way::in_place, [&] { post_all(world, call); },
                 kind == Kind::allgather ? part : message_bytes,
@@ -109,7 +109,7 @@ TEST(Sharing, RegisteredBuffersAreReadOnceAndWrittenOnce)
 
 TEST(Sharing, WhatCannotBeSharedOrOnlyOnSomeRanksIsCopiedOnAll)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
@@ -124,7 +124,7 @@ TEST(Sharing, WhatCannotBeSharedOrOnlyOnSomeRanksIsCopiedOnAll)
 
 TEST(Sharing, ARegistrationThatOutlivesItsMemoryIsNotUsed)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
@@ -145,7 +145,7 @@ TEST(Sharing, ARegistrationThatOutlivesItsMemoryIsNotUsed)
 
 TEST(Sharing, ADeregistrationDoesNotSpoilAQueuedCall)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
@@ -153,7 +153,7 @@ TEST(Sharing, ADeregistrationDoesNotSpoilAQueuedCall)
     for (int i = 0; i < 10; i++) {
         world.forget();
         buffer.register_it();
-        const Call call(world, {Kind::allreduce, nranks * chunk});
+        const Call call(world, {Kind::allreduce, sharing_ranks * shared_chunk});
         if (r.rank == 0) /* the others' kernels have sent their references by then */
             meet(world);
         post_all(world, call);
@@ -168,7 +168,7 @@ TEST(Sharing, ADeregistrationDoesNotSpoilAQueuedCall)
 
 TEST(Sharing, CapturedBuffersAreUsedInPlaceUntilTheirMemoryIsReplaced)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
@@ -176,7 +176,7 @@ TEST(Sharing, CapturedBuffersAreUsedInPlaceUntilTheirMemoryIsReplaced)
     meet(world);
     for (const Allocator allocator : {Allocator::segments, Allocator::malloc}) {
         Buffer buffer(r, allocator);
-        Call call(world, {Kind::allreduce, nranks * chunk});
+        Call call(world, {Kind::allreduce, sharing_ranks * shared_chunk});
         for (const bool replaces : {false, true}) {
             const Graphs graphs(world, [&] { post_all(world, call); });
             expect_way(world, call, Way::in_place, [&] { graphs.launch(); });
@@ -196,12 +196,12 @@ TEST(Sharing, CapturedBuffersAreUsedInPlaceUntilTheirMemoryIsReplaced)
 
 TEST(Sharing, WithoutGraphMixingACaptureSharesOnlyWhatIsRegistered)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     setenv("RLX_GRAPH_MIXING", "0", 1);
     World world(sharing_shape());
     Buffer buffer(world.ranks[0], Allocator::segments);
-    Call call(world, {Kind::allreduce, nranks * chunk});
+    Call call(world, {Kind::allreduce, sharing_ranks * shared_chunk});
     const Graphs before(world, [&] { post_all(world, call); });
     buffer.register_it();
     const Graphs after(world, [&] { post_all(world, call); });
@@ -215,7 +215,7 @@ TEST(Sharing, WithoutGraphMixingACaptureSharesOnlyWhatIsRegistered)
 /* Rank 0 cannot map anything until rank 1 has sent, which it does only after it has registered. */
 TEST(Sharing, APeerWhoseMappingWaitsForKernelsHoldsNobodyUp)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
@@ -235,7 +235,7 @@ TEST(Sharing, APeerWhoseMappingWaitsForKernelsHoldsNobodyUp)
 
 TEST(Sharing, RegisteringGoesOnAfterAPeerHasEnded)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
@@ -245,8 +245,8 @@ TEST(Sharing, RegisteringGoesOnAfterAPeerHasEnded)
     meet(world);
     if (r.rank == 2)
         _exit(testing::Test::HasFailure());
-    const rlxResult_t posted =
-        rlxAllReduce(r.memory, r.memory, nranks * chunk, rlxFloat, rlxSum, r.comm, r.stream);
+    const rlxResult_t posted = rlxAllReduce(r.memory, r.memory, sharing_ranks * shared_chunk,
+                                            rlxFloat, rlxSum, r.comm, r.stream);
     EXPECT_EQ(finish(r, posted), rlxRemoteError);
     buffer.deregister();
     buffer.register_it();
@@ -279,14 +279,14 @@ void expect_heap(bool sees_all_gpus)
 
 TEST(Sharing, TheHeapIsVirtualMemoryWhereTheGpuHasThat)
 {
-    if (!run_in_processes(nranks))
+    if (!run_in_processes(sharing_ranks))
         expect_heap(true);
 }
 
 #ifdef RLXTEST_SIMULATED
 TEST(Sharing, TheHeapGoesByIpcWhereEachProcessSeesOneGpu)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     setenv("CUDA_VISIBLE_DEVICES", getenv("RLXTEST_RANK"), 1);
     expect_heap(false);
@@ -296,23 +296,24 @@ TEST(Sharing, TheHeapGoesByIpcWhereEachProcessSeesOneGpu)
 /* A put through host memory is refused where there is only one hardware queue. */
 TEST(Sharing, APutGoesStraightIntoAWindowThatCanBeMapped)
 {
-    if (run_in_processes(nranks))
+    if (run_in_processes(sharing_ranks))
         return;
     World world(sharing_shape());
     Rank &r = world.ranks[0];
-    const int next = (r.rank + 1) % nranks, before = (r.rank + nranks - 1) % nranks;
+    const int next = (r.rank + 1) % sharing_ranks,
+              before = (r.rank + sharing_ranks - 1) % sharing_ranks;
     const char *queues = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
     const bool has_one_queue = queues && strcmp(queues, "1") == 0;
     for (const Allocator allocator :
          {Allocator::malloc, Allocator::rlx, Allocator::segments, Allocator::private_segments}) {
         const Buffer buffer(r, allocator);
-        const int *target = world.put(r, std::vector<int>(2 * chunk)),
-                  *source = world.put(r, std::vector<int>(2 * chunk, r.rank + 1));
+        const int *target = world.put(r, std::vector<int>(2 * shared_chunk)),
+                  *source = world.put(r, std::vector<int>(2 * shared_chunk, r.rank + 1));
         rlxWindow_t window;
         world.sync();
-        ASSERT_OK(rlxCommWindowRegister(r.comm, r.memory, 2 * chunk * sizeof(int), &window));
+        ASSERT_OK(rlxCommWindowRegister(r.comm, r.memory, 2 * shared_chunk * sizeof(int), &window));
         const rlxResult_t put =
-            rlxWindowPut(window, 0, source, 2 * chunk * sizeof(int), next, r.comm, r.stream);
+            rlxWindowPut(window, 0, source, 2 * shared_chunk * sizeof(int), next, r.comm, r.stream);
         if (has_one_queue && allocator == Allocator::private_segments) {
             EXPECT_TRUE(fails(put, rlxInvalidUsage, {"CUDA_DEVICE_MAX_CONNECTIONS=1"}));
             continue;
@@ -320,7 +321,8 @@ TEST(Sharing, APutGoesStraightIntoAWindowThatCanBeMapped)
         ASSERT_OK(put);
         ASSERT_OK(rlxWindowSignal(0, next, r.comm, r.stream));
         ASSERT_OK(rlxWindowWait(0, 1, before, r.comm, r.stream));
-        EXPECT_EQ(world.get(r, target, 2 * chunk), std::vector<int>(2 * chunk, before + 1));
+        EXPECT_EQ(world.get(r, target, 2 * shared_chunk),
+                  std::vector<int>(2 * shared_chunk, before + 1));
         [[maybe_unused]] const size_t mapped = imported_bytes();
         ASSERT_OK(rlxCommWindowDeregister(r.comm, window));
 #ifdef RLXTEST_SIMULATED
