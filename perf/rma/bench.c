@@ -94,6 +94,7 @@ void perf_bench_end_mpi_turn(const perf_bench *b)
     for (int is_over = 0; !is_over; MPI_Test(&request, &is_over, MPI_STATUS_IGNORE))
         for (const double start = perf_seconds(); b->rank != 0 && perf_seconds() - start < 100e-6;)
             continue;
+    MPI_Wait(&request, MPI_STATUS_IGNORE); /* it is over; this tells the linter so */
 }
 
 /* The hints grant MPI the freedoms that rlx has. */

@@ -36,8 +36,9 @@ static rlxResult_t write_piece(rlx_agent *agent, const rlx_handle_access *a, uin
 
     RLX_TRY(rlx_agent_reserve(agent, peer, RLX_REQUESTS, sizeof first + carried, (void **)&room));
     memcpy(room, &first, sizeof first);
-    if (carried)
-        memcpy(room + sizeof first, puts ? own : (const void *)a->atomic, carried);
+    const void *payload = puts ? own : (const void *)a->atomic;
+    if (payload)
+        memcpy(room + sizeof first, payload, carried);
     const rlx_record record = {a->kind, RLX_MEM_LOCAL, place >> SEGMENT_SHIFT,
                                sizeof first + carried,
                                place % ((uint64_t)1 << SEGMENT_SHIFT) + a->offset + done};

@@ -41,7 +41,7 @@ int attribute(const Device &device, CUdevice_attribute which)
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
         return settings().virtual_memory;
-    #if CUDA_VERSION >= 12020
+#if CUDA_VERSION >= 12020
     case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
         return settings().multicast != Multicast::none;
 #endif

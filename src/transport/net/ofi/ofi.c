@@ -261,7 +261,7 @@ static rlxResult_t open_slots(rlx_ofi *ofi)
     for (int i = 0; i < RLX_OFI_RECEIVE_SLOTS; i++, slot += RLX_OFI_SLOT_BYTES) {
         const rlxNetBuffer_t buffer = {slot, RLX_OFI_SLOT_BYTES, ofi->slots_region, NULL};
         rlx_ofi_transfer *transfer =
-            rlx_ofi_new_transfer(ofi, NULL, RLX_OFI_RECEIVE_PACKET, buffer);
+            rlx_ofi_new_transfer(ofi, &ofi->anyone, RLX_OFI_RECEIVE_PACKET, buffer);
         if (!transfer)
             return RLX_NO_MEMORY("libfabric's slots");
         rlx_ofi_submit(ofi, transfer);

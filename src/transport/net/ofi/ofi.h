@@ -51,7 +51,7 @@ typedef struct {
 typedef struct rlx_ofi_transfer {
     struct fi_context2 context; /* the provider's while it is posted */
     rlx_ofi_op op;
-    struct rlx_ofi_peer *peer; /* NULL for the receipt of a packet */
+    struct rlx_ofi_peer *peer;
     rlxNetBuffer_t buffer;
     size_t moved;          /* a provider may take only a part at a time */
     struct fid_mr *own_mr; /* for bytes outside any region, where the provider demands that */
@@ -112,6 +112,7 @@ typedef struct {
     char *free_slots[RLX_OFI_SEND_SLOTS];
     int nfree_slots;
 
+    rlx_ofi_peer anyone;    /* for the receipt of packets; it never fails */
     rlx_ofi_peer **peers;   /* by rank; NULL until used */
     rlx_ofi_peer *listed;   /* those with transfers that wait, or a failure to report */
     rlx_ofi_queue receives; /* that wait to be posted, behind no send */

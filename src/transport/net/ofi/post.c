@@ -113,16 +113,14 @@ static ssize_t post_bytes(rlx_ofi *ofi, rlx_ofi_transfer *t)
 static ssize_t post_all(rlx_ofi *ofi, rlx_ofi_queue *queue)
 {
     for (rlx_ofi_transfer *t; (t = queue->head); queue->head = t->next) {
-        if (t->peer && t->peer->error)
+        if (t->peer->error)
             continue;
         const ssize_t status = (t->op == RLX_OFI_SEND_PACKET ? post_packet : post_bytes)(ofi, t);
         if (status)
             return status;
         t->is_posted = true;
-        if (t->peer) {
-            t->peer->posted++;
-            t->peer->refused_since = 0;
-        }
+        t->peer->posted++;
+        t->peer->refused_since = 0;
     }
     return 0;
 }

@@ -162,12 +162,13 @@ static void complete(rlx_ofi *ofi, rlx_ofi_transfer *t, size_t received)
 {
     rlx_ofi_peer *peer = t->peer;
     t->is_posted = false;
+    peer->posted--;
     if (t->op == RLX_OFI_RECEIVE_PACKET) {
         rlx_ofi_read_packet(ofi, t->buffer.data, received);
         rlx_ofi_submit(ofi, t);
         return;
     }
-    peer->posted--;
+
     peer->has_worked |= t->op != RLX_OFI_RECEIVE_BYTES;
     t->moved += t->op == RLX_OFI_RECEIVE_BYTES ? received
                 : t->op == RLX_OFI_SEND_PACKET ? t->buffer.bytes
@@ -196,7 +197,7 @@ static rlxResult_t read_error(rlx_ofi *ofi)
     if (status <= 0 || !t || !t->is_posted)
         return status == -FI_EAGAIN ? rlxSuccess : rlx_ofi_check(status, "read an error");
     t->is_posted = false;
-    if (t->peer)
+    if (t->op != RLX_OFI_RECEIVE_PACKET)
         rlx_ofi_fail(ofi, t->peer, abs(error.err),
                      error.prov_errno ? fi_cq_strerror(ofi->cq, error.prov_errno, error.err_data,
                                                        text, sizeof text)
