@@ -417,10 +417,12 @@ TEST(a_peer_killed_in_a_message_is_lost, .applies = notices_loss)
 
     AWAIT(a->received && a->begun > a->received);
     CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
-    /* Over verbs, only a sender notices. */
+    /* Over verbs or libfabric, only a sender notices, and perhaps not at its first try. */
     OK(tested->connect(a->instance, 1, address, sizeof address));
-    send_to(a, 1, 1, 8);
-    AWAIT(a->losses);
+    for (const double limit = deadline(); !a->losses; CHECK(in_time(limit))) {
+        send_to(a, 1, 1, 8);
+        drive_a_while();
+    }
     CHECK(a->lost_peer == 1);
 }
 

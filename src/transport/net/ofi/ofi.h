@@ -74,9 +74,10 @@ typedef struct rlx_ofi_peer {
     rlx_net_serials serials_in;
     rlx_ofi_queue waiting;                  /* the provider has no room, or is connecting */
     rlx_ofi_transfer *first_put, *last_put; /* with the flushes, in order, until they have landed */
-    unsigned posted;
-    bool has_worked;      /* something has been sent to it */
+    unsigned posted;                        /* sends, puts and gets */
+    bool has_worked;                        /* something has been sent to it */
     double refused_since; /* when the provider began to take nothing for it, or 0 */
+    double next_try;
 
     bool is_listed;
     struct rlx_ofi_peer *next_listed;

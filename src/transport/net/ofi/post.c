@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 
+#include <math.h>
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdio.h>
@@ -16,6 +17,7 @@
 #define SECONDS_TO_END 0.25
 
 #define SECONDS_TO_CONNECT 2
+#define MOST_BETWEEN_TRIES 0.1
 
 rlx_ofi_peer *rlx_ofi_find_peer(rlx_ofi *ofi, int rank)
 {
@@ -119,8 +121,10 @@ static ssize_t post_all(rlx_ofi *ofi, rlx_ofi_queue *queue)
         if (status)
             return status;
         t->is_posted = true;
-        t->peer->posted++;
-        t->peer->refused_since = 0;
+        if (t->op >= RLX_OFI_SEND_PACKET) {
+            t->peer->posted++;
+            t->peer->refused_since = 0;
+        }
     }
     return 0;
 }
@@ -162,17 +166,22 @@ void rlx_ofi_fail(rlx_ofi *ofi, rlx_ofi_peer *peer, int error, const char *detai
     }
 }
 
-/* Before a first connection, any error may be an outage. */
+/* Before a first connection, any error may be an outage. Each try may open a socket, so they grow
+ * further apart. */
 static void retry_peer(rlx_ofi *ofi, rlx_ofi_peer *peer)
 {
     const rlxNetSetup_t *setup = ofi->setup;
+    const double now = rlx_now();
+    if (now < peer->next_try)
+        return;
     const ssize_t status = post_all(ofi, &peer->waiting);
     if (!status || (status == -FI_EAGAIN && peer->posted))
         return;
     if (peer->refused_since == 0)
-        peer->refused_since = rlx_now();
+        peer->refused_since = now;
+    peer->next_try = now + fmin((now - peer->refused_since) / 8, MOST_BETWEEN_TRIES);
     if ((status != -FI_EAGAIN && peer->has_worked) ||
-        rlx_now() - peer->refused_since > setup->outageSeconds + SECONDS_TO_CONNECT ||
+        now - peer->refused_since > setup->outageSeconds + SECONDS_TO_CONNECT ||
         (setup->hasLeft && setup->hasLeft(setup->user, peer->rank)))
         rlx_ofi_fail(ofi, peer, status == -FI_EAGAIN ? FI_ETIMEDOUT : (int)-status, NULL);
 }
@@ -196,7 +205,7 @@ rlxResult_t rlx_ofi_retry(rlx_ofi *ofi)
 {
     for (rlx_ofi_peer **place = &ofi->listed, *peer; (peer = *place);) {
         retry_peer(ofi, peer);
-        if (peer->error && (!peer->posted || rlx_now() - peer->failed_at > SECONDS_TO_END))
+        if (peer->error && rlx_now() - peer->failed_at > SECONDS_TO_END)
             report_loss(ofi, peer);
         peer->is_listed = peer->error ? !peer->lost : peer->waiting.head != NULL;
         if (peer->is_listed)

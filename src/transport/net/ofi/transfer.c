@@ -162,7 +162,7 @@ static void complete(rlx_ofi *ofi, rlx_ofi_transfer *t, size_t received)
 {
     rlx_ofi_peer *peer = t->peer;
     t->is_posted = false;
-    peer->posted--;
+    peer->posted -= t->op >= RLX_OFI_SEND_PACKET;
     if (t->op == RLX_OFI_RECEIVE_PACKET) {
         rlx_ofi_read_packet(ofi, t->buffer.data, received);
         rlx_ofi_submit(ofi, t);
