@@ -14,6 +14,10 @@
 
 static struct sigaction before[NSIG];
 
+/* Debian's "net" provider leaks a little for each endpoint. */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+const char *__lsan_default_suppressions(void) { return "leak:libfabric.so"; }
+
 TEST(signals_stay_the_programs)
 {
     open_end(0, 1, 1);

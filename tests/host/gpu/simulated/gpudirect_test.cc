@@ -254,7 +254,7 @@ TEST(GpuDirect, ASendFailsWhenItsReceiverLeaves)
     rlxCommDestroy(std::exchange(world.ranks[1].comm, nullptr));
     EXPECT_EQ(await_error(sender.comm), rlxRemoteError);
     EXPECT_EQ(details(sender.comm).rank, 1);
-    ASSERT_OK(rlxCommAbort(std::exchange(sender.comm, nullptr)));
+    ASSERT_OK(rlxCommAbort(sender.comm));
 }
 
 TEST(GpuDirect, LeavingTheFlushOutGivesWrongData)
@@ -262,17 +262,20 @@ TEST(GpuDirect, LeavingTheFlushOutGivesWrongData)
     World world(over_fabric("01", "ring"));
     std::map<int, float *> sums;
     for (const bool flushes : {true, false}) {
+        const float input = flushes ? 100 : 1; /* what the slots keep cannot pass for a result */
         simgpuIgnoreFlushes(!flushes);
         world.grouped([&](Rank &r) {
-            sums[r.rank] = world.put(r, std::vector<float>(large_sum.count, 1 + flushes));
+            sums[r.rank] = world.put(r, std::vector<float>(large_sum.count, input));
             ASSERT_OK(rlxAllReduce(sums[r.rank], sums[r.rank], large_sum.count, rlxFloat, rlxSum,
                                    r.comm, r.stream));
         });
         world.sync();
         simgpuIgnoreFlushes(false);
-        EXPECT_EQ(world.get(world.ranks[0], sums[0], large_sum.count) ==
-                      std::vector<float>(large_sum.count, 2 + 2 * flushes),
-                  flushes);
+        bool is_right = true;
+        for (Rank &r : world.ranks)
+            is_right &= world.get(r, sums[r.rank], large_sum.count) ==
+                        std::vector<float>(large_sum.count, 2 * input);
+        EXPECT_EQ(is_right, flushes);
     }
 }
 
