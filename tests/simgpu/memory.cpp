@@ -192,8 +192,8 @@ Region *allocate_device(Device &owner, size_t bytes)
 {
     if (bytes > settings().memory_bytes - owner.used_bytes)
         return nullptr;
-    const Backing backing = {addresses->file_bytes, bytes,     addresses->inode,
-                             getpid(),          addresses->fd, owner.physical};
+    const Backing backing = {addresses->file_bytes, bytes,         addresses->inode, getpid(),
+                             addresses->fd,         owner.physical};
     addresses->file_bytes += span(bytes);
     if (ftruncate(addresses->fd, addresses->file_bytes) != 0)
         return nullptr;
@@ -214,8 +214,8 @@ int open_backing(const Backing &backing)
     return has_owner(backing) ? open(path_of(backing).c_str(), O_RDWR | O_CLOEXEC) : -1;
 }
 
-/* A granule stays free after each, so that an overrun faults. The first few have no bit in their lower
- * half, which shows an address that has been cut to 32 bits. */
+/* A granule stays free after each, so that an overrun faults. The first few have no bit in their
+ * lower half, which shows an address that has been cut to 32 bits. */
 uint64_t reserve_addresses(uint64_t bytes, uint64_t alignment)
 {
     if (addresses->reservations.size() < 4)
@@ -297,8 +297,7 @@ void release(Region &region)
         addresses->unmappings++;
     }
     for (int window = 1; gone.on_device() && window <= 2; window++)
-        map_nothing(pointer(gone.begin + window * window_bytes), span(gone), PROT_NONE,
-                    MAP_FIXED);
+        map_nothing(pointer(gone.begin + window * window_bytes), span(gone), PROT_NONE, MAP_FIXED);
     if (gone.is_allocated_on_device()) {
         fallocate(addresses->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, gone.backing.offset,
                   span(gone.bytes));

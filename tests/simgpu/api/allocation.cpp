@@ -90,7 +90,8 @@ void answer(void *to, CUpointer_attribute which, const Region *region, uint64_t 
 {
     const Region r = region ? *region : Region{};
     const bool managed = region && r.kind == Kind::managed;
-    const Reservation range = r.allocation ? *find_reservation(at) : Reservation{r.begin, r.bytes, r.id};
+    const Reservation range =
+        r.allocation ? *find_reservation(at) : Reservation{r.begin, r.bytes, r.id};
     require(to);
     switch (which) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:

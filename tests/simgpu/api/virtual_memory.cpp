@@ -214,10 +214,9 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *des
             for (const CUmemAccessDesc *each = desc; each < desc + count; each++) {
                 const Device &device = device_in(each->location);
                 require(each->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-                require(region.kind == Kind::multicast
-                            ? d.added >> device.physical & 1
-                            : device.physical == d.physical ||
-                                  are_peers(device.physical, d.physical),
+                require(region.kind == Kind::multicast ? d.added >> device.physical & 1
+                                                       : device.physical == d.physical ||
+                                                             are_peers(device.physical, d.physical),
                         CUDA_ERROR_INVALID_DEVICE);
                 __atomic_fetch_or(&region.accessors, 1ULL << device.ordinal, __ATOMIC_RELAXED);
             }
@@ -269,7 +268,8 @@ CUresult cuMulticastBindAddr(CUmemGenericAllocationHandle mcHandle, size_t mcOff
         Description &d = object->description();
         require_all_added(d, "cuMulticastBindAddr");
         require(settings().multicast != Multicast::no_daemon, CUDA_ERROR_SYSTEM_NOT_READY);
-        require(region.kind == Kind::mapped && region.begin == memptr && size <= region.bytes && (mcOffset | size) % page_bytes == 0 && mcOffset + size <= d.bytes && flags == 0 &&
+        require(region.kind == Kind::mapped && region.begin == memptr && size <= region.bytes &&
+                (mcOffset | size) % page_bytes == 0 && mcOffset + size <= d.bytes && flags == 0 &&
                 d.added >> region.backing.physical & 1 &&
                 (!d.handle_types || region.allocation->description().handle_types));
         unsigned index = d.binding_count;
