@@ -16,6 +16,10 @@
 #define SLOTS_BYTES ((RLX_OFI_RECEIVE_SLOTS + RLX_OFI_SEND_SLOTS) * RLX_OFI_SLOT_BYTES)
 #define LOCAL_ACCESS (FI_SEND | FI_RECV | FI_READ | FI_WRITE)
 #define SECONDS_TO_NAP 1e-3
+#define SECONDS_TO_END_RECEIVES 0.1
+
+/* A poll may handle just one of a provider's own completions, and need not say so. */
+#define POLLS_TO_EMPTY 512
 
 /* The receiver of a longer message reads it, under ofi_rxm. */
 #define MOST_WITHOUT_READ (16 * RLX_KIB)
@@ -135,6 +139,29 @@ static void deliver_sends(rlx_ofi *ofi, double seconds)
     }
 }
 
+static bool is_receiving(const rlx_ofi *ofi)
+{
+    for (size_t i = 0; i < ofi->transfers.count; i++)
+        if (ofi->transfers.at[i]->is_posted && ofi->transfers.at[i]->op == RLX_OFI_RECEIVE_BYTES)
+            return true;
+    return false;
+}
+
+/* ofi_rxm handles its last completions after it has closed a connection, and ends the process if
+ * one of them needs that connection. So receives are cancelled or finished, and its queue emptied.
+ */
+static void end_receives(rlx_ofi *ofi)
+{
+    const double deadline = rlx_now() + SECONDS_TO_END_RECEIVES;
+    for (int rank = 0; rank < ofi->setup->nranks; rank++)
+        if (ofi->peers[rank])
+            rlx_ofi_fail(ofi, ofi->peers[rank], FI_ESHUTDOWN, NULL);
+    for (int moved, polls = 0;
+         polls < POLLS_TO_EMPTY || (is_receiving(ofi) && rlx_now() < deadline); polls++)
+        if (rlx_ofi_progress(ofi, &moved) != rlxSuccess)
+            return;
+}
+
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
 
 static void close_regions(rlx_ofi *ofi)
@@ -150,6 +177,8 @@ static void close_regions(rlx_ofi *ofi)
 static void close_objects(rlx_ofi *ofi)
 {
     const bool are_bound = ofi->info && ofi->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
+    if (ofi->slots_region)
+        end_receives(ofi);
     if (are_bound)
         close_regions(ofi);
     CLOSE(ofi->endpoint);
