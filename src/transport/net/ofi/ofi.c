@@ -147,8 +147,9 @@ static bool is_receiving(const rlx_ofi *ofi)
     return false;
 }
 
-/* ofi_rxm handles its last completions after it has closed a connection, and ends the process if
- * one of them needs that connection. So receives are cancelled or finished, and its queue emptied.
+/* Over verbs, ofi_rxm handles its last completions after it has closed a connection, and ends the
+ * process if one of them needs that connection. So receives are cancelled or finished, and its
+ * queue emptied.
  */
 static void end_receives(rlx_ofi *ofi)
 {
@@ -160,6 +161,15 @@ static void end_receives(rlx_ofi *ofi)
          polls < POLLS_TO_EMPTY || (is_receiving(ofi) && rlx_now() < deadline); polls++)
         if (rlx_ofi_progress(ofi, &moved) != rlxSuccess)
             return;
+}
+
+/* The tcp provider frees a message twice if it has begun to arrive and has no receive. */
+static void match_arrivals(rlx_ofi *ofi)
+{
+    for (int moved = 1, polls = 0; moved && polls < POLLS_TO_EMPTY; polls++) {
+        moved = 0;
+        rlx_ofi_progress(ofi, &moved);
+    }
 }
 
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
@@ -177,8 +187,10 @@ static void close_regions(rlx_ofi *ofi)
 static void close_objects(rlx_ofi *ofi)
 {
     const bool are_bound = ofi->info && ofi->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
-    if (ofi->slots_region)
+    if (ofi->slots_region && strstr(ofi->info->fabric_attr->prov_name, "verbs"))
         end_receives(ofi);
+    else if (ofi->slots_region)
+        match_arrivals(ofi);
     if (are_bound)
         close_regions(ofi);
     CLOSE(ofi->endpoint);
@@ -211,8 +223,10 @@ static void ofi_close(void *net, double seconds)
         }
         free(ofi->peers[rank]);
     }
-    for (size_t i = 0; i < ofi->transfers.count; i++)
+    for (size_t i = 0; i < ofi->transfers.count; i++) {
+        free(ofi->transfers.at[i]->scratch);
         free(ofi->transfers.at[i]);
+    }
     for (size_t i = 0; i < ofi->regions.count; i++)
         free(ofi->regions.at[i]);
     if (ofi->slots != MAP_FAILED)

@@ -58,6 +58,7 @@ typedef struct rlx_ofi_transfer {
     uint64_t tag_or_key, there;
     rlx_ofi_packet packet;
     char *slot;
+    void *scratch; /* for bytes that rlx does not want, which need a receive all the same */
     bool is_posted, has_landed;
     struct rlx_ofi_transfer *next;     /* that is free, or waits to be posted */
     struct rlx_ofi_transfer *next_put; /* or flush */

@@ -49,6 +49,8 @@ void rlx_ofi_free_transfer(rlx_ofi *ofi, rlx_ofi_transfer *transfer)
         fi_close(&transfer->own_mr->fid);
     if (transfer->slot)
         ofi->free_slots[ofi->nfree_slots++] = transfer->slot;
+    free(transfer->scratch);
+    transfer->scratch = NULL;
     transfer->own_mr = NULL;
     transfer->next = ofi->free_transfers;
     ofi->free_transfers = transfer;

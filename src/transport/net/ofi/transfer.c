@@ -134,14 +134,17 @@ void rlx_ofi_read_packet(rlx_ofi *ofi, const char *slot, size_t bytes)
     rlx_ofi_packet packet;
     memcpy(&packet, slot, sizeof packet);
     const bool is_large = packet.bytes > RLX_OFI_MOST_IN_PACKET;
-    if (ofi->closing || bytes != sizeof packet + (is_large ? 0 : packet.bytes) ||
+    if (bytes != sizeof packet + (is_large ? 0 : packet.bytes) ||
         packet.from >= (uint32_t)setup->nranks || packet.bytes > RLX_NET_MAX_MESSAGE_BYTES ||
         packet.proof != prove(setup, packet, setup->rank))
         return;
     rlx_ofi_peer *peer = rlx_ofi_find_peer(ofi, (int)packet.from);
     if (!peer || peer->lost || (peer->error && is_large) ||
-        !rlx_net_take_serial(&peer->serials_in, packet.serial, &ofi->starved) || packet.is_last ||
-        setup->receive(setup->user, peer->rank, packet.header, packet.bytes, &buffer))
+        !rlx_net_take_serial(&peer->serials_in, packet.serial, &ofi->starved) || packet.is_last)
+        return;
+    const bool is_wanted = !ofi->closing && setup->receive(setup->user, peer->rank, packet.header,
+                                                           packet.bytes, &buffer) == 0;
+    if (!is_wanted && !is_large)
         return;
     buffer.bytes = packet.bytes;
     if (!is_large) {
@@ -151,7 +154,10 @@ void rlx_ofi_read_packet(rlx_ofi *ofi, const char *slot, size_t bytes)
         return;
     }
     rlx_ofi_transfer *transfer = rlx_ofi_new_transfer(ofi, peer, RLX_OFI_RECEIVE_BYTES, buffer);
-    if (transfer) {
+    if (transfer && !is_wanted)
+        transfer->buffer =
+            (rlxNetBuffer_t){transfer->scratch = malloc(packet.bytes), .bytes = packet.bytes};
+    if (transfer && transfer->buffer.data) {
         transfer->tag_or_key = packet.proof;
         rlx_ofi_submit(ofi, transfer);
     }
@@ -177,7 +183,7 @@ static void complete(rlx_ofi *ofi, rlx_ofi_transfer *t, size_t received)
         rlx_ofi_submit(ofi, t);
         return;
     }
-    if (t->op != RLX_OFI_SEND_PACKET || t->packet.bytes <= RLX_OFI_MOST_IN_PACKET)
+    if (!t->scratch && (t->op != RLX_OFI_SEND_PACKET || t->packet.bytes <= RLX_OFI_MOST_IN_PACKET))
         report_done(ofi, peer, t->buffer.token);
     t->has_landed = true;
     if (t->op == RLX_OFI_PUT)
