@@ -129,10 +129,10 @@ inline void meet(World &world)
 
 inline rlxGpuPaths_t paths_of(const Rank &r)
 {
-    rlxGpuPaths_t paths = {};
-    paths.size = sizeof paths;
-    ASSERT_OK(rlxCommGetGpuPaths(r.comm, &paths));
-    return paths;
+    rlxGpuPaths_t found = {};
+    found.size = sizeof found;
+    ASSERT_OK(rlxCommGetGpuPaths(r.comm, &found));
+    return found;
 }
 
 inline testing::AssertionResult says(const char *text, const char *words)
