@@ -9,7 +9,7 @@ using namespace simgpu;
 
 namespace {
 
-constexpr unsigned granularity = 2;
+constexpr unsigned partition_unit = 2;
 
 CUdevResource multiprocessors_as_resource(unsigned count)
 {
@@ -47,8 +47,8 @@ CUresult cuDevSmResourceSplitByCount(CUdevResource *result, unsigned *nbGroups,
 {
     return call([&] {
         require(nbGroups && input && input->type == CU_DEV_RESOURCE_TYPE_SM);
-        const unsigned all = input->sm.smCount, each = (std::max(minCount, 1U) + granularity - 1) /
-                                                       granularity * granularity;
+        const unsigned all = input->sm.smCount, each = (std::max(minCount, 1U) + partition_unit - 1) /
+                                                       partition_unit * partition_unit;
         require(each <= all, CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION);
         *nbGroups = result ? std::min(*nbGroups, all / each) : all / each;
         for (unsigned i = 0; result && i < *nbGroups; i++)

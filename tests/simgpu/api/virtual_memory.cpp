@@ -70,12 +70,12 @@ void require_all_added(const Description &d, const char *caller)
 
 } // namespace
 
-CUresult cuMemGetAllocationGranularity(size_t *unit, const CUmemAllocationProp *prop,
+CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *prop,
                                        CUmemAllocationGranularity_flags /*option*/)
 {
     return call([&] {
         device_in(output(prop).location);
-        output(unit) = page_bytes;
+        output(granularity) = page_bytes;
     });
 }
 
@@ -226,13 +226,13 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *des
 
 #if CUDA_VERSION >= 12020
 
-CUresult cuMulticastGetGranularity(size_t *unit, const CUmulticastObjectProp *prop,
+CUresult cuMulticastGetGranularity(size_t *granularity, const CUmulticastObjectProp *prop,
                                    CUmulticastGranularity_flags option)
 {
     return call([&] {
         require(settings().multicast != Multicast::none, CUDA_ERROR_NOT_SUPPORTED);
         require(prop);
-        output(unit) = option == CU_MULTICAST_GRANULARITY_MINIMUM ? page_bytes : 512 << 20;
+        output(granularity) = option == CU_MULTICAST_GRANULARITY_MINIMUM ? page_bytes : 512 << 20;
     });
 }
 

@@ -187,7 +187,7 @@ static void close_regions(rlx_ofi *ofi)
 static void close_objects(rlx_ofi *ofi)
 {
     const bool are_bound = ofi->info && ofi->info->domain_attr->mr_mode & FI_MR_ENDPOINT;
-    if (ofi->slots_region && strstr(ofi->info->fabric_attr->prov_name, "verbs"))
+    if (ofi->slots_region && strstr(rlx_ofi_version(), "verbs"))
         end_receives(ofi);
     else if (ofi->slots_region)
         match_arrivals(ofi);
