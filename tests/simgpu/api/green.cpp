@@ -47,8 +47,9 @@ CUresult cuDevSmResourceSplitByCount(CUdevResource *result, unsigned *nbGroups,
 {
     return call([&] {
         require(nbGroups && input && input->type == CU_DEV_RESOURCE_TYPE_SM);
-        const unsigned all = input->sm.smCount, each = (std::max(minCount, 1U) + partition_unit - 1) /
-                                                       partition_unit * partition_unit;
+        const unsigned all = input->sm.smCount,
+                       each = (std::max(minCount, 1U) + partition_unit - 1) / partition_unit *
+                              partition_unit;
         require(each <= all, CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION);
         *nbGroups = result ? std::min(*nbGroups, all / each) : all / each;
         for (unsigned i = 0; result && i < *nbGroups; i++)
