@@ -1,8 +1,8 @@
 add_library(rlx_perf STATIC
-  harness/api.c harness/buffers.c harness/compare.c harness/fail.c harness/gpu.c harness/job.c
-  harness/json.c harness/launch.c harness/main.c harness/measure.c harness/nccl_ranks.c
-  harness/options.c harness/pattern.c harness/results.c harness/run.c harness/table.c harness/test.c
-  harness/types.c harness/values.c harness/worker.c
+  harness/api.c harness/baselines.c harness/buffers.c harness/compare.c harness/fail.c harness/gpu.c
+  harness/job.c harness/json.c harness/launch.c harness/main.c harness/measure.c
+  harness/nccl_ranks.c harness/options.c harness/pattern.c harness/results.c harness/run.c
+  harness/table.c harness/test.c harness/types.c harness/values.c harness/worker.c
   rma/bench.c rma/flags.c rma/indexed.c rma/transfer.c)
 target_link_libraries(rlx_perf PUBLIC rlx_tools_driver Threads::Threads ${CMAKE_DL_LIBS} m)
 if(RLX_HAVE_MPI)
@@ -12,7 +12,7 @@ endif()
 
 add_custom_target(perf)
 foreach(path all_reduce all_gather reduce_scatter broadcast reduce alltoall gather scatter sendrecv
-             rma/put rma/get rma/fetch_add rma/histogram rma/index_gather)
+             overlap rma/put rma/get rma/fetch_add rma/histogram rma/index_gather)
   get_filename_component(name ${path} NAME)
   add_executable(${name}_perf ${path}.c)
   target_link_libraries(${name}_perf PRIVATE rlx_perf)

@@ -16,8 +16,9 @@
 /* One rank's arguments, made ready before the clock starts. */
 typedef struct {
     void *send, *recv;
-    size_t count, bytes; /* of one block */
-    size_t input_bytes;  /* that this rank has at `send` */
+    void *peer_send, *peer_recv; /* for the bare loop */
+    size_t count, bytes;         /* of one block */
+    size_t input_bytes;          /* that this rank has at `send` */
     rlxDataType_t type;
     rlxRedOp_t op;
     int root, rank, nranks;

@@ -87,6 +87,11 @@ static void put_setup(FILE *file, const perf_results *r)
     fputs("\n  ],\n", file);
 }
 
+static bool has_in_place(const perf_worker *w)
+{
+    return !w->collective->no_in_place && !w->options->out_of_place_only;
+}
+
 static void put_timing(FILE *file, const char *key, const perf_timing *t, perf_library rival)
 {
     fprintf(file, ",\n     \"%s\": {\"iters\": %d, \"time\": %.9g, \"alg_bw\": %.9g, ", key,
@@ -114,7 +119,7 @@ static void put_row(FILE *file, const perf_worker *w, const perf_row *row)
     if (row->algorithm)
         fprintf(file, ", \"algorithm\": \"%s\"", row->algorithm);
     put_timing(file, "out_of_place", &row->out_of_place, w->options->rival);
-    if (!w->collective->no_in_place)
+    if (has_in_place(w))
         put_timing(file, "in_place", &row->in_place, w->options->rival);
     fputc('}', file);
 }
@@ -141,7 +146,7 @@ void perf_json_write(FILE *file, const perf_results *r)
     fputs("\n  ],\n", file);
     if (w->options->rival)
         put_ratios(file, "out_of_place_ratio", perf_results_ratios(r, false));
-    if (w->options->rival && !w->collective->no_in_place)
+    if (w->options->rival && has_in_place(w))
         put_ratios(file, "in_place_ratio", perf_results_ratios(r, true));
     fprintf(file, "  \"average_bus_bw\": %.9g,\n  \"nwrong\": ", perf_results_mean_busbw(r));
     if (w->options->checks)

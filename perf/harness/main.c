@@ -1,4 +1,5 @@
 /* The sweep over types, operators, roots and sizes, in every thread of every process. */
+#include "baselines.h"
 #include "compare.h"
 #include "fail.h"
 #include "json.h"
@@ -132,6 +133,8 @@ static void *run_thread(void *argument)
 int perf_main(const perf_collective *collective, int argc, char **argv)
 {
     const perf_options options = perf_options_parse(collective, argc, argv);
+    if (options.rival == PERF_BARE || options.rival == PERF_PIPES)
+        perf_baseline_open(&options, collective);
     perf_job job = perf_job_start(&options);
     thread *threads = perf_calloc(job.threads, sizeof *threads);
 

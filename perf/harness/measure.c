@@ -137,6 +137,9 @@ perf_row perf_measure(perf_worker *w, const perf_test *test)
 
     row.out_of_place = measure(w, test, false, true);
     /* Programs that read nccl-tests' table expect numbers in both halves. */
-    row.in_place = measure(w, test, has_in_place, has_in_place);
+    row.in_place = w->options->out_of_place_only ? row.out_of_place
+                                                 : measure(w, test, has_in_place, has_in_place);
+    if (w->options->out_of_place_only)
+        row.in_place.wrong = row.in_place.rival_wrong = -1;
     return row;
 }

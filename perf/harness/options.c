@@ -14,7 +14,7 @@
 #define MAX_BYTES ((size_t)1 << 46)
 enum { MAX_LOCAL = 1024, MAX_AGGREGATED = 1 << 16 };
 
-enum { MEM = 256, RANKS, SHARE_GPU, SHOW_PLAN, COMPARE, REWRITE, NET };
+enum { MEM = 256, RANKS, SHARE_GPU, SHOW_PLAN, COMPARE, REWRITE, OUT_OF_PLACE, NET };
 
 typedef struct {
     int key;
@@ -49,14 +49,19 @@ static const flag flags[] = {
     {NET, "net", "NAME", "what carries data between nodes: tcp, ucx, ofi or mpi"},
     {SHARE_GPU, "share-gpu", NULL, "put all of a thread's ranks on one GPU and one stream"},
     {SHOW_PLAN, "show-plan", NULL, "print the planner's choice for each size"},
-    {COMPARE, "compare", "RIVAL", "also time mpi, nccl, or plain, which is rlx on aligned floats"},
+    {COMPARE, "compare", "RIVAL",
+     "also time mpi, nccl, plain (rlx on aligned floats), bare or pipes"},
     {REWRITE, "rewrite", NULL, "overwrite the input before each call, and count that time too"},
+    {OUT_OF_PLACE, "out-of-place", NULL, "do not time the in-place form"},
     {'h', "help", NULL, "print this"},
 };
 enum { FLAGS = sizeof flags / sizeof *flags };
 
-const struct perf_rival_name perf_rival_names[PERF_LIBRARIES] = {
-    [PERF_MPI] = {"mpi", "MPI"}, [PERF_NCCL] = {"nccl", "NCCL"}, [PERF_PLAIN] = {"plain", "plain"}};
+const struct perf_rival_name perf_rival_names[PERF_LIBRARIES] = {[PERF_MPI] = {"mpi", "MPI"},
+                                                                 [PERF_NCCL] = {"nccl", "NCCL"},
+                                                                 [PERF_PLAIN] = {"plain", "plain"},
+                                                                 [PERF_BARE] = {"bare", "bare"},
+                                                                 [PERF_PIPES] = {"pipes", "pipes"}};
 
 static const char *type_names(char text[static 128])
 {
@@ -178,7 +183,7 @@ static perf_library parse_rival(const flag *f, const char *text)
     for (perf_library rival = PERF_MPI; rival < PERF_LIBRARIES; rival++)
         if (strcmp(text, perf_rival_names[rival].key) == 0)
             return rival;
-    refuse(f, text, "mpi, nccl or plain");
+    refuse(f, text, "mpi, nccl, plain, bare or pipes");
 }
 
 static void apply(perf_options *o, const flag *f, const char *text)
@@ -212,6 +217,7 @@ static void apply(perf_options *o, const flag *f, const char *text)
     case SHOW_PLAN: o->show_plan = true; break;
     case COMPARE: o->rival = parse_rival(f, text); break;
     case REWRITE: o->rewrite = true; break;
+    case OUT_OF_PLACE: o->out_of_place_only = true; break;
     // clang-format on
     case 'r':
         o->root = strcmp(text, "all") == 0 ? PERF_EVERY_ROOT : parse_int(f, text, -1, INT_MAX);
@@ -260,7 +266,8 @@ static void reconcile(perf_options *o, const perf_collective *collective)
         PERF_REFUSE("--rewrite needs host memory, not device memory");
     if (o->rival == PERF_MPI)
         perf_compare_check_options(o, collective);
-    if ((o->rival == PERF_MPI || o->rewrite) && !o->symmetric)
+    if ((o->rival == PERF_MPI || o->rival == PERF_PIPES || o->rewrite) && !o->symmetric &&
+        o->memory != PERF_DEVICE)
         o->memory = PERF_HOST;
 }
 

@@ -6,7 +6,15 @@
 
 typedef enum { PERF_ANY_MEMORY, PERF_HOST, PERF_DEVICE } perf_memory;
 /* Who makes a call. A plain one is rlx's on aligned floats that fill whole cache lines. */
-typedef enum { PERF_RLX, PERF_MPI, PERF_NCCL, PERF_PLAIN, PERF_LIBRARIES } perf_library;
+typedef enum {
+    PERF_RLX,
+    PERF_MPI,
+    PERF_NCCL,
+    PERF_PLAIN,
+    PERF_BARE,
+    PERF_PIPES,
+    PERF_LIBRARIES
+} perf_library;
 enum { PERF_RANK0, PERF_MEAN, PERF_MIN, PERF_MAX };
 enum { PERF_NO_WAIT = 0, PERF_WAIT_ALONE = 2 }; /* -z 1 and 3 wait, then meet the others */
 enum { PERF_EVERY_ROOT = -1 };
@@ -23,7 +31,7 @@ typedef struct {
     int threads, ranks_per_thread;
     int average, blocking, timeout, unalign, graph_launches;
     perf_memory memory;
-    bool symmetric, registered, share_gpu, show_plan, rewrite;
+    bool symmetric, registered, share_gpu, show_plan, rewrite, out_of_place_only;
     perf_library rival; /* PERF_RLX: none */
     const char *net;    /* NULL: the library's choice */
     const char *json_path;

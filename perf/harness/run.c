@@ -1,5 +1,6 @@
 #include "run.h"
 
+#include "baselines.h"
 #include "fail.h"
 
 #include <string.h>
@@ -40,7 +41,10 @@ static void post(const perf_worker *w, workload load)
 {
     const perf_collective *c = w->collective;
     const perf_call *call = perf_worker_calls(w, load.library);
-    const bool mpi = load.library == PERF_MPI;
+    int (*const foreign[PERF_LIBRARIES])(const perf_call *) = {[PERF_MPI] = c->run_mpi,
+                                                               [PERF_BARE] = perf_bare_all_reduce,
+                                                               [PERF_PIPES] =
+                                                                   perf_pipes_all_reduce};
     const bool grouped = load.calls_per_iter > 1 || w->count > 1;
     const int blocking = w->options->blocking;
     const bool rewrite = load.timed && w->options->rewrite;
@@ -48,9 +52,9 @@ static void post(const perf_worker *w, workload load)
     for (int iter = 0; iter < load.iters; iter++) {
         if (rewrite)
             rewrite_inputs(w, call);
-        if (mpi) {
+        if (foreign[load.library]) {
             for (int n = 0; n < load.calls_per_iter; n++)
-                c->run_mpi(call); /* MPI ends the job on an error */
+                foreign[load.library](call); /* it ends the job on an error */
         } else if (grouped) {
             post_group(w, call, load.calls_per_iter);
         } else {

@@ -1,5 +1,6 @@
 #include "test.h"
 
+#include "baselines.h"
 #include "compare.h"
 #include "fail.h"
 #include "pattern.h"
@@ -70,6 +71,8 @@ static perf_call make_call(const perf_worker *w, const perf_test *test, bool in_
     place_buffers(w, r, w->options->unalign * test->type->bytes, &call);
     if (library == PERF_PLAIN)
         return make_plain(w, r, call);
+    if (library == PERF_BARE)
+        perf_bare_prepare(&call);
     if (library == PERF_MPI)
         perf_compare_translate(&call);
     if (is_mulsum(test)) {

@@ -85,10 +85,9 @@ perf_options perf_rma_parse(const perf_program *p, int argc, char **argv, bool *
     o.argc = argc;
     o.argv = argv;
     free(words);
-    if (o.rival == PERF_PLAIN)
-        PERF_REFUSE("one-sided calls have no plain form: --compare takes mpi");
-    if (o.rival == PERF_NCCL)
-        PERF_REFUSE("one-sided calls are not compared with NCCL: --compare takes mpi");
+    if (o.rival > PERF_MPI)
+        PERF_REFUSE("one-sided calls are not compared with %s: --compare takes mpi",
+                    perf_rival_names[o.rival].title);
     if (!o.min_bytes)
         PERF_REFUSE("the first size (-b) must be above 0");
     if (p->host_only && (o.memory == PERF_DEVICE || o.symmetric))

@@ -38,10 +38,11 @@ typedef struct {
 } rlx_geometry;
 
 /* The slices that a step moves before the next step. More than half the depth could deadlock a
- * ring, and more than 8 would push a rank's own input out of its cache between two steps. */
+ * ring, and more than 4 would push a rank's own input and its swap buffers out of its cache between
+ * two steps. */
 RLX_INLINE uint32_t rlx_geometry_batch(const rlx_geometry *g)
 {
-    return (uint32_t)rlx_min(g->depth / 2, 8);
+    return (uint32_t)rlx_min(g->depth / 2, 4);
 }
 
 /* On each channel, a kernel hands slices to the network through one ring of slots, the outbox, and

@@ -6,6 +6,7 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 typedef struct {
     pthread_mutex_t start_lock; /* held until every thread exists */
@@ -55,6 +56,16 @@ rlxResult_t rlx_thread_start(pthread_t *thread, const char *name, void *(*run)(v
     }
     pthread_setname_np(*thread, name);
     return rlxSuccess;
+}
+
+void rlx_thread_unbind(pthread_t thread)
+{
+    cpu_set_t own, launcher;
+    if (sched_getaffinity(0, sizeof own, &own) != 0 || CPU_COUNT(&own) > 1 ||
+        sched_getaffinity(getppid(), sizeof launcher, &launcher) != 0)
+        return;
+    CPU_OR(&own, &own, &launcher);
+    pthread_setaffinity_np(thread, sizeof own, &own);
 }
 
 static void *run_worker(void *arg)

@@ -15,3 +15,7 @@ rlxResult_t rlx_thread_start(pthread_t *thread, const char *name, void *(*run)(v
 /* Calls `run` on each of `count` items at once, as each may wait for the others, and returns when
  * all are done. Either all run or none does. */
 rlxResult_t rlx_thread_each(void (*run)(void *item), void *items, size_t count, size_t item_bytes);
+
+/* For a thread that works while the program computes. If the caller is bound to one CPU, as mpirun
+ * leaves it, the thread may use all that the parent process may. */
+void rlx_thread_unbind(pthread_t thread);

@@ -18,7 +18,7 @@ typedef struct {
     bool in_place, zero_copy;
     bool rank_order;    /* also demand reproducible mode's order and single rounding */
     uint64_t seed;      /* for the order in which ranks run */
-    bool direct_writes; /* with zero-copy, peers write into outputs, as GPUs do */
+    bool direct_writes; /* with zero-copy, peers write into outputs in the symmetric heap */
 } rlx_check;
 
 /* Returns rlxInternalError, with the first fault as this thread's last error, if there is one. */

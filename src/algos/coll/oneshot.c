@@ -18,9 +18,10 @@ static void allreduce(rlx_builder *b, rlx_place at)
     rlx_build_end(b, RLX_STEP_FINAL);
 }
 
-/* Two ranks exchange as many bytes in any algorithm. While the message stays in the cache, this
- * one's longer reduction hides behind that, and on symmetric buffers it is up to twice as fast. */
-#define CACHED_BYTES 3e6
+/* Two ranks exchange as many bytes in any algorithm. In a short message, this one's longer
+ * reduction hides behind that. In a long one, halves are faster, most of all on symmetric buffers.
+ */
+#define SHORT_BYTES 16384
 
 static rlx_load allreduce_load(rlx_problem p)
 {
@@ -37,7 +38,9 @@ static rlx_load allreduce_load(rlx_problem p)
         .all = rlx_sends_of(p.n * (p.n - 1), p.bytes),
         .all_net = rlx_sends_of(p.n * p.remote, p.bytes),
         .all_pairs = true,
-        .reduced = p.n == 2 && p.bytes < CACHED_BYTES ? 0 : p.n * p.bytes,
+        .reduced = p.n > 2                 ? p.n * p.bytes
+                   : p.bytes < SHORT_BYTES ? 0
+                                           : 8 * p.bytes,
     };
 }
 

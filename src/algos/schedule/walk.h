@@ -189,13 +189,17 @@ RLX_INLINE uint64_t rlx_walk_ref(const rlx_operation *op, const rlx_step *step,
                : rlx_ref(op->recv_region, op->recv + slice->recv_at);
 }
 
-/* In an all-reduce on GPUs, a step that sends its input by reference also says where in its output
+RLX_INLINE bool rlx_walk_offers_output(const rlx_operation *op)
+{
+    return rlx_word_kind(op->call) == RLX_ALLREDUCE && op->recv_region >= RLX_REGION_HEAP;
+}
+
+/* In an all-reduce, a step that sends its input by reference also says where in its output
  * the slice's result belongs, and a receiver that computes the result writes it there directly.
  * Returns that place, or 0 unless the output is in the symmetric heap. */
 RLX_INLINE uint64_t rlx_walk_direct_write(const rlx_operation *op, const rlx_step *step,
                                           const rlx_slice *slice)
 {
-    const bool applies = rlx_word_kind(op->call) == RLX_ALLREDUCE &&
-                         step->flags & RLX_STEP_INPUT_BY_REF && op->recv_region >= RLX_REGION_HEAP;
+    const bool applies = rlx_walk_offers_output(op) && step->flags & RLX_STEP_INPUT_BY_REF;
     return applies ? rlx_ref(op->recv_region, op->recv + slice->recv_at) : 0;
 }

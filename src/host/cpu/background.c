@@ -55,6 +55,8 @@ rlxResult_t rlx_background_start(rlx_engine *engine)
     pthread_mutex_lock(&b->lock);
     const rlxResult_t result =
         b->started ? rlxSuccess : rlx_thread_start(&b->thread, "rlx-progress", run, engine);
+    if (result == rlxSuccess && !b->started)
+        rlx_thread_unbind(b->thread);
     b->started = result == rlxSuccess;
     pthread_mutex_unlock(&b->lock);
     return result;

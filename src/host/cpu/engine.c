@@ -123,25 +123,51 @@ static void finish_head(rlx_queue *queue, rlxResult_t result)
     rlx_work_task_done(task->work, result);
 }
 
-/* Ranks in this process may be reading buffers that our caller is about to free. The stop word is
- * set, and a thread reads it after its claim and between turns, so a peer that is seen unclaimed
- * once will not read them again. Our own claim is not held: the peer may be here too. */
-static void wait_for_readers(const rlx_node *node)
+/* Returns whether the rank was seen without its claim, or dead, before the deadline. */
+static bool await_release(const rlx_control_entry *peer, double deadline)
 {
-    for (int local_rank = 0; local_rank < node->nlocal; local_rank++)
-        while (node->same_process[local_rank] &&
-               atomic_load(&node->control->entries[local_rank].claimed))
-            sched_yield();
+    while (atomic_load(&peer->claimed) && !rlx_control_has_died(peer)) {
+        if (rlx_real_time() >= deadline)
+            return false;
+        sched_yield();
+    }
+    return true;
+}
+
+/* Peers may be using buffers that our caller is about to take back. The stop word is set, and a
+ * thread reads it after its claim and between turns, so a peer that is seen unclaimed once will not
+ * use them again. Our own claim is not held: the peer may be here too.
+ *
+ * A rank in another process may be frozen, and can only do harm by a direct write. So this rank
+ * does not wait long for it, and takes that `output` out of its reach instead. */
+static void wait_for_peers(const rlx_node *node, void *output, size_t bytes)
+{
+    const double deadline = rlx_real_time() + 50e-3;
+    bool is_safe = true;
+    for (int local_rank = 0; local_rank < node->nlocal; local_rank++) {
+        const rlx_control_entry *peer = &node->control->entries[local_rank];
+        if (node->same_process[local_rank])
+            await_release(peer, INFINITY);
+        else if (bytes)
+            is_safe &= await_release(peer, deadline);
+    }
+    if (!is_safe)
+        rlx_segment_make_private(output, bytes);
 }
 
 static void fail_queued_tasks(rlx_engine *engine)
 {
     struct rlx_agent *agent = atomic_load(&engine->agent);
+    const rlx_cpu_task *head = engine->queues[0].head;
+    const bool has_offered = head && head->started && rlx_walk_offers_output(&head->call.op);
+    void *output = has_offered ? (void *)head->call.op.recv : NULL;
+    const size_t bytes = has_offered ? head->call.reach.recv : 0;
+
     rlx_net_shut(&engine->executor.transport);
     if (agent)
         engine->agent_hooks.halt(agent);
     rlx_engine_release(engine);
-    wait_for_readers(&engine->core->node);
+    wait_for_peers(&engine->core->node, output, bytes);
     rlx_engine_claim(engine);
     for (size_t i = 0; i < rlx_engine_count_busy(engine); i++)
         while (engine->busy[i]->head)
@@ -306,6 +332,12 @@ rlx_poll rlx_engine_poll(rlx_engine *engine)
     if (!rlx_engine_try_claim(engine))
         return RLX_POLL_TAKEN;
     const bool moved = rlx_engine_progress(engine, NULL);
+    const bool waits_for_one_task = !moved && rlx_engine_count_busy(engine) == 1;
+    atomic_store_explicit(&engine->missing,
+                          waits_for_one_task
+                              ? rlx_executor_find_missing(&engine->executor, engine->busy[0]->head)
+                              : 0,
+                          memory_order_relaxed);
     rlx_engine_release(engine);
     return moved ? RLX_POLL_MOVED : RLX_POLL_IDLE;
 }
@@ -331,7 +363,8 @@ rlx_waiter rlx_engine_waiter(rlx_engine *engine, bool alone)
                         .longest_nap = hears_all ? 50e-3 : 1e-3,
                         .arm = armed ? arm_network : NULL,
                         .user = engine,
-                        .socket = engine->doorbell_socket};
+                        .socket = engine->doorbell_socket,
+                        .missing = &engine->missing};
 }
 
 void rlx_engine_pause(rlx_waiter *waiter, rlx_poll outcome, double deadline)

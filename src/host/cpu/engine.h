@@ -14,7 +14,7 @@
 #include <sched.h>
 
 /* A sender waits until its buffer has been read, which a smaller chunk does not win back. */
-#define RLX_LEAST_HOST_ZERO_COPY (2 * RLX_KIB)
+#define RLX_LEAST_HOST_ZERO_COPY (4 * RLX_KIB)
 
 typedef struct {
     rlx_cpu_task *head, *tail;
@@ -32,10 +32,11 @@ typedef struct rlx_engine {
     rlx_comm_core *core;
     atomic_bool *claimed;
     rlx_doorbell *doorbell;
-    int doorbell_socket;        /* with a network that can wake a sleeper; otherwise -1 */
-    atomic_size_t open_handles; /* unfinished works with a handle that have tasks here */
-    atomic_size_t finishing;    /* those in their callbacks, which closing waits for */
-    atomic_size_t nbusy;        /* written under the claim */
+    int doorbell_socket;         /* with a network that can wake a sleeper; otherwise -1 */
+    atomic_size_t open_handles;  /* unfinished works with a handle that have tasks here */
+    atomic_size_t finishing;     /* those in their callbacks, which closing waits for */
+    atomic_size_t nbusy;         /* written under the claim */
+    _Atomic rlx_ringers missing; /* the same; see rlx_waiter */
     rlx_background background;
     rlx_net_thread net_thread;
     _Atomic(struct rlx_agent *) agent; /* or NULL */
@@ -73,7 +74,7 @@ static inline size_t rlx_engine_count_busy(const rlx_engine *engine)
     return atomic_load_explicit(&engine->nbusy, memory_order_relaxed);
 }
 
-/* This is sequentially consistent, for wait_for_readers(). */
+/* This is sequentially consistent, for wait_for_peers(). */
 static inline bool rlx_engine_try_claim(rlx_engine *engine)
 {
     return !atomic_exchange(engine->claimed, true);

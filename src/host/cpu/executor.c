@@ -15,6 +15,7 @@ typedef struct {
     const rlx_end *src, *dst;
     rlx_slice slice;
     rlx_signature signature;
+    rlx_sending sending;
     rlx_net_request *requests[RLX_MAX_ENDS];   /* by destination, for other nodes */
     rlx_net_link *net_links[2 * RLX_MAX_ENDS]; /* by end */
     rlx_operands operands;
@@ -29,9 +30,10 @@ rlxResult_t rlx_executor_open(rlx_executor *x, rlx_bootstrap *b, const rlx_node 
     x->zero_copy = settings->zero_copy;
     x->depth = geometry->depth;
     x->cache_bytes = rlx_cache_bytes(RLX_CACHE_SIZE_FILE) / rlx_min(node->nlocal, CORES_PER_CACHE);
-    x->past_cache = RLX_WRITER_STREAMING;
+    x->past_cache = (rlx_writer){.way = RLX_WAY_STREAMED};
     x->progress = &rlx_node_own_entry(node)->progress[rlxMemHost];
-    rlxResult_t result = rlx_host_links_open(&x->links, node, geometry, false);
+    rlxResult_t result =
+        rlx_host_links_open(&x->links, node, geometry, settings->host_bytes, false);
     if (node->team->layout.nodes > 1)
         result = rlx_bootstrap_agree(b, "sharing memory", result);
     if (node->team->layout.nodes > 1 && result == rlxSuccess)
@@ -70,9 +72,7 @@ void rlx_executor_begin(rlx_executor *x, rlx_cpu_task *task, rlx_fast_position a
         task->cursors->step = at.steps_done;
     task->flush_epoch = 0;
 
-    /* In place, the output has just been read, and so is in the cache already. */
-    task->outgrows_cache =
-        task->call.reach.send + task->call.reach.recv >= x->cache_bytes && !task->call.in_place;
+    task->outgrows_cache = task->call.reach.send + task->call.reach.recv >= x->cache_bytes;
 }
 
 /* When the task comes to the head of its queue. */
@@ -143,61 +143,68 @@ static rlxResult_t find_request(rlx_executor *x, rlx_cpu_task *task, move *m, un
 
 /* `remote`, here and below, is the step's. A constant 0 leaves out the code for other nodes.
  * Returns rlxInProgress if a slot has not come. */
-RLX_INLINE rlxResult_t find_sources(rlx_executor *x, rlx_cpu_task *task, move *m, unsigned remote)
+RLX_INLINE rlxResult_t await_sources(rlx_executor *x, rlx_cpu_task *task, move *m, unsigned remote)
 {
     for (unsigned i = 0; i < m->step->nsrc; i++) {
         const rlx_end end = m->src[i];
-        if (!rlx_end_is_link(end)) {
-            m->operands.reduction.src[i] = local_address(x, task, end, &m->slice);
-            m->operands.reduction.scalar[i] = task->call.op.scalar;
-            continue;
-        }
         if (remote >> i & 1) {
             RLX_TRY(find_request(x, task, m, i));
-            continue;
+        } else if (rlx_end_is_link(end)) {
+            bool by_ref;
+            const rlx_slot *slot = rlx_link_peek(&x->links.in[rlx_end_link(end)], &by_ref);
+            RLX_TRY(slot ? check_signature(x, m, end, slot->signature) : wait_for(task, end));
         }
-        bool by_ref;
-        const rlx_host_link *link = &x->links.in[rlx_end_link(end)];
-        rlx_slot *slot = rlx_link_peek(link, &by_ref);
-        if (!slot)
-            return wait_for(task, end);
-        RLX_TRY(check_signature(x, m, end, slot->signature));
-        m->operands.reduction.src[i] = by_ref ? rlx_link_resolve_ref(&x->links, link, slot->ref)
-                                              : rlx_slot_payload(slot, m->slice.bytes);
-        m->operands.reduction.scalar[i] = slot->scalar;
     }
     return rlxSuccess;
 }
 
-/* Lists those on this node that need the bytes. Returns rlxInProgress if a link is full. */
-RLX_INLINE rlxResult_t find_destinations(rlx_executor *x, rlx_cpu_task *task, move *m, uint64_t ref,
-                                         unsigned remote)
+/* Returns rlxInProgress if a link is full. */
+RLX_INLINE rlxResult_t await_destinations(rlx_executor *x, rlx_cpu_task *task, move *m,
+                                          unsigned remote)
 {
-    m->operands.reduction.ndst = 0;
     for (unsigned i = 0; i < m->step->ndst; i++) {
         const rlx_end end = m->dst[i];
-        if (!rlx_end_is_link(end)) {
-            rlx_operands_add_destination(&m->operands, local_address(x, task, end, &m->slice),
-                                         end == RLX_OUTPUT && task->outgrows_cache ? &x->past_cache
-                                                                                   : NULL);
-            continue;
-        }
         if (remote >> (m->step->nsrc + i) & 1) {
             RLX_TRY(find_net_link(x, m, m->step->nsrc + i));
             const rlx_net_link *link = m->net_links[m->step->nsrc + i];
             if (link->next_out - link->finished == x->depth)
                 return wait_for(task, end);
-            continue;
-        }
-        rlx_host_link *link = &x->links.out[rlx_end_link(end)];
-        rlx_slot *slot = rlx_link_reserve(&x->links, link);
-        if (!slot)
+        } else if (rlx_end_is_link(end) &&
+                   !rlx_link_reserve(&x->links, &x->links.out[rlx_end_link(end)])) {
             return wait_for(task, end);
-        if (!rlx_link_takes_ref(link, ref))
-            rlx_operands_add_destination(&m->operands, rlx_slot_payload(slot, m->slice.bytes),
-                                         &link->writer);
+        }
     }
     return rlxSuccess;
+}
+
+/* Finds the sources on this node, and lists the destinations there that need the bytes. */
+RLX_INLINE void open_ends(rlx_executor *x, const rlx_cpu_task *task, move *m, unsigned remote)
+{
+    rlx_reduction *f = &m->operands.reduction;
+    /* In place, the output has just been read, and so is in the cache already. */
+    rlx_writer *for_output = task->outgrows_cache && !task->call.in_place ? &x->past_cache : NULL;
+    m->sending = rlx_sending_of(&task->call.op, m->step, &m->slice, task->outgrows_cache);
+    for (unsigned i = 0; i < m->step->nsrc; i++) {
+        if (!rlx_end_is_link(m->src[i])) {
+            f->src[i] = local_address(x, task, m->src[i], &m->slice);
+            f->scalar[i] = task->call.op.scalar;
+        } else if (!(remote >> i & 1)) {
+            rlx_host_link *link = &x->links.in[rlx_end_link(m->src[i])];
+            f->src[i] = rlx_link_open_source(&x->links, link, m->slice.bytes,
+                                             local_address(x, task, RLX_OUTPUT, &m->slice));
+            f->scalar[i] = link->slot->scalar;
+        }
+    }
+    f->ndst = 0;
+    for (unsigned i = 0; i < m->step->ndst; i++) {
+        const rlx_end end = m->dst[i];
+        if (!rlx_end_is_link(end))
+            rlx_operands_add_destination(&m->operands, local_address(x, task, end, &m->slice),
+                                         end == RLX_OUTPUT ? for_output : NULL);
+        else if (!(remote >> (m->step->nsrc + i) & 1))
+            rlx_operands_add_link(&m->operands, &x->links, &x->links.out[rlx_end_link(end)],
+                                  m->slice.bytes, &m->sending, for_output);
+    }
 }
 
 /* The network can read any memory, so it sends in place whatever a peer on this node could read. */
@@ -247,18 +254,21 @@ RLX_INLINE void move_bytes(const rlx_executor *x, const rlx_cpu_task *task, move
 }
 
 RLX_INLINE void pass_slots_on(rlx_executor *x, const rlx_cpu_task *task, const move *m,
-                              uint64_t ref, unsigned remote)
+                              unsigned remote)
 {
+    rlx_wakes wakes = {0};
     for (unsigned i = 0; i < m->step->ndst; i++) {
         if (!rlx_end_is_link(m->dst[i]) || remote >> (m->step->nsrc + i) & 1)
             continue;
         rlx_host_link *link = &x->links.out[rlx_end_link(m->dst[i])];
         link->slot->scalar = task->call.op.scalar;
-        rlx_link_send(&x->links, link, m->signature, ref, m->slice.bytes);
+        rlx_link_send(&x->links, link, m->signature, m->slice.bytes, &m->sending, &wakes);
     }
     for (unsigned i = 0; i < m->step->nsrc; i++)
         if (rlx_end_is_link(m->src[i]) && !(remote >> i & 1))
             rlx_link_consume(&x->links, &x->links.in[rlx_end_link(m->src[i])], m->slice.bytes);
+    if (wakes.bits)
+        rlx_wakes_deliver(&wakes);
 }
 
 static rlxResult_t pass_requests_on(rlx_executor *x, rlx_cpu_task *task, const move *m)
@@ -277,15 +287,15 @@ static rlxResult_t pass_requests_on(rlx_executor *x, rlx_cpu_task *task, const m
 
 RLX_INLINE rlxResult_t try_move(rlx_executor *x, rlx_cpu_task *task, move *m, unsigned remote)
 {
-    const uint64_t ref = rlx_walk_ref(&task->call.op, m->step, &m->slice);
     m->signature = sign(task, m->slice.chunk_bytes);
-    RLX_TRY(find_sources(x, task, m, remote));
-    RLX_TRY(find_destinations(x, task, m, ref, remote));
+    RLX_TRY(await_sources(x, task, m, remote));
+    RLX_TRY(await_destinations(x, task, m, remote));
+    open_ends(x, task, m, remote);
     if (remote)
         RLX_TRY(make_requests(x, task, m));
     if (m->slice.bytes && m->operands.reduction.ndst)
         move_bytes(x, task, m);
-    pass_slots_on(x, task, m, ref, remote);
+    pass_slots_on(x, task, m, remote);
     return remote ? pass_requests_on(x, task, m) : rlxSuccess;
 }
 
@@ -311,16 +321,20 @@ static rlxResult_t try_drain(rlx_executor *x, rlx_cpu_task *task, const move *m)
 /* Returns rlxInProgress if the lane has to wait, or has had a fair turn. */
 RLX_INLINE rlxResult_t advance_lane(rlx_executor *x, rlx_cpu_task *task, unsigned lane, bool *moved)
 {
-    enum { TURN = 64 }; /* slices */
+    /* A short turn keeps a send from using up the swap buffers that a receive would bring back. */
+    enum { TURN_SLICES = 64, TURN_BYTES = 64 * RLX_KIB };
     const rlx_schedule *s = task->call.schedule;
     rlx_cursor *at = &task->cursors[lane];
     move m;
 
-    for (int i = 0; i < TURN; i++) {
+    for (size_t slices = 0, bytes = 0; slices < TURN_SLICES; slices++) {
         const rlx_walk found =
             rlx_walk_seek(at, s, lane, &task->call.op.chunking, task->call.blocks, 0, &m.slice);
         if (found == RLX_WALK_DONE)
             return rlxSuccess;
+        if (bytes >= TURN_BYTES)
+            break;
+        bytes += found == RLX_WALK_MOVE ? m.slice.bytes : 0;
         m.step = &rlx_schedule_steps(s)[at->step];
         m.src = rlx_step_ends(s, m.step);
         m.dst = m.src + m.step->nsrc;
@@ -348,6 +362,32 @@ rlxResult_t rlx_executor_advance(rlx_executor *x, rlx_cpu_task *task, bool *move
             return result;
     }
     return rlxSuccess;
+}
+
+rlx_ringers rlx_executor_find_missing(const rlx_executor *x, const rlx_cpu_task *task)
+{
+    const rlx_schedule *s = task->call.schedule;
+    const unsigned lanes = task->unfinished_lanes;
+    if (!task->started || __builtin_popcount(lanes) != 1)
+        return 0;
+    const unsigned lane = __builtin_ctz(lanes);
+    rlx_cursor at = task->cursors[lane];
+    rlx_slice slice;
+    if (rlx_walk_seek(&at, s, lane, &task->call.op.chunking, task->call.blocks, 0, &slice) !=
+        RLX_WALK_MOVE)
+        return 0;
+
+    const rlx_step *step = &rlx_schedule_steps(s)[at.step];
+    const rlx_end *src = rlx_step_ends(s, step);
+    rlx_ringers missing = 0;
+    for (unsigned i = 0; i < step->nsrc && !step->remote; i++) {
+        bool by_ref;
+        const rlx_host_link *link =
+            rlx_end_is_link(src[i]) ? &x->links.in[rlx_end_link(src[i])] : NULL;
+        if (link && !rlx_link_peek(link, &by_ref))
+            missing |= rlx_ringer(link->local_rank);
+    }
+    return missing;
 }
 
 /* These two are for a peer that has left. It changes its links no more, so the answers hold for a

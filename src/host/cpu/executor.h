@@ -59,6 +59,9 @@ void rlx_executor_begin(rlx_executor *x, rlx_cpu_task *task, rlx_fast_position a
 /* Sets `*moved` if anything happened. The caller makes the net transport progress. */
 rlxResult_t rlx_executor_advance(rlx_executor *x, rlx_cpu_task *task, bool *moved);
 
+/* The ranks on this node that must all send before the task can move, or 0 if it cannot tell. */
+rlx_ringers rlx_executor_find_missing(const rlx_executor *x, const rlx_cpu_task *task);
+
 /* For a started task that is waiting. Reports a rank that has left, if the task can never end
  * without it. It is the net transport that fails a send to another node. */
 rlxResult_t rlx_executor_check_peers(rlx_executor *x, const rlx_node *node,

@@ -92,22 +92,19 @@ RLX_INLINE bool poll_again(unsigned *polls)
     return true;
 }
 
-RLX_INLINE const void *find_source(rlx_executor *x, const rlx_host_link *link,
-                                   rlx_signature signature, size_t bytes, unsigned *polls)
+RLX_INLINE bool await_source(const rlx_host_link *link, rlx_signature signature, size_t bytes,
+                             unsigned *polls)
 {
     bool by_ref;
-    rlx_slot *slot;
+    const rlx_slot *slot;
     for (;;) {
         rlx_link_prefetch(link, bytes);
         if ((slot = rlx_link_peek(link, &by_ref)))
-            break;
+            return slot->signature.bytes == signature.bytes &&
+                   slot->signature.call == signature.call;
         if (!poll_again(polls))
-            return NULL;
+            return false;
     }
-    if (slot->signature.bytes != signature.bytes || slot->signature.call != signature.call)
-        return NULL;
-    return by_ref ? rlx_link_resolve_ref(&x->links, link, slot->ref)
-                  : rlx_slot_payload(slot, bytes);
 }
 
 /* Returns the next step's links, or NULL if this one has to wait, having changed nothing. */
@@ -117,29 +114,32 @@ RLX_INLINE rlx_host_link *const *run_step(const rlx_fast_step *s, rlx_host_link 
 {
     const unsigned nsrc = s->step->nsrc, nout = s->nout;
     const size_t bytes = s->bytes;
-    const uint64_t ref =
-        rlx_walk_ref(op, s->step, &(rlx_slice){s->send_at, s->recv_at, .bytes = s->bytes});
-    rlx_host_link *const *out = in;
+    const rlx_slice slice = {s->send_at, s->recv_at, .bytes = s->bytes};
+    const rlx_sending sending =
+        bytes < RLX_LEAST_PLACED ? (rlx_sending){0} : rlx_sending_of(op, s->step, &slice, false);
+    void *const output = (void *)(op->recv + s->recv_at);
+    rlx_host_link *const *out = in + nsrc - (s->input != NO_INPUT), *const * link;
     rlx_operands p;
 
-    p.reduction.src[0] = (const void *)(op->send + s->send_at);
-    for (unsigned i = 0; i < nsrc; i++) {
-        if (i == s->input)
-            p.reduction.src[i] = (const void *)(op->send + s->send_at);
-        else if (!(p.reduction.src[i] = find_source(x, *out++, signature, bytes, polls)))
+    for (link = in; link < out; link++)
+        if (!await_source(*link, signature, bytes, polls))
             return NULL;
-    }
-    p.reduction.ndst = 0;
-    if (s->writes_output)
-        rlx_operands_add_destination(&p, (void *)(op->recv + s->recv_at), NULL);
-    for (unsigned i = 0; i < nout; i++) {
-        rlx_slot *slot;
-        while (!(slot = rlx_link_reserve(&x->links, out[i])))
+    for (unsigned i = 0; i < nout; i++)
+        while (!rlx_link_reserve(&x->links, out[i]))
             if (!poll_again(polls))
                 return NULL;
-        if (!rlx_link_takes_ref(out[i], ref))
-            rlx_operands_add_destination(&p, rlx_slot_payload(slot, bytes), &out[i]->writer);
-    }
+
+    link = in;
+    p.reduction.src[0] = (const void *)(op->send + s->send_at);
+    for (unsigned i = 0; i < nsrc; i++)
+        p.reduction.src[i] = i == s->input
+                                 ? (const void *)(op->send + s->send_at)
+                                 : rlx_link_open_source(&x->links, *link++, bytes, output);
+    p.reduction.ndst = 0;
+    if (s->writes_output)
+        rlx_operands_add_destination(&p, output, NULL);
+    for (unsigned i = 0; i < nout; i++)
+        rlx_operands_add_link(&p, &x->links, out[i], bytes, &sending, NULL);
 
     if (bytes && s->loop && p.reduction.ndst) {
         rlx_reduction_describe(&p.reduction, s->step, s->count, x->nranks);
@@ -148,10 +148,13 @@ RLX_INLINE rlx_host_link *const *run_step(const rlx_fast_step *s, rlx_host_link 
         rlx_operands_copy(&p, p.reduction.src[0], bytes);
     }
 
+    rlx_wakes wakes = {0};
     for (unsigned i = 0; i < nout; i++)
-        rlx_link_send(&x->links, out[i], signature, ref, bytes);
+        rlx_link_send(&x->links, out[i], signature, bytes, &sending, &wakes);
     for (; in < out; in++)
         rlx_link_consume(&x->links, *in, bytes);
+    if (wakes.bits)
+        rlx_wakes_deliver(&wakes);
     return out + nout;
 }
 

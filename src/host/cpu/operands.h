@@ -2,9 +2,9 @@
  * The executor and the fast path share this, on the thread that has the engine's claim. */
 #pragma once
 
-#include "algos/schedule/schedule.h"
+#include "algos/schedule/walk.h"
 #include "host/reduce/reduce.h"
-#include "transport/shm/writer.h"
+#include "transport/shm/slice.h"
 
 #include <string.h>
 
@@ -17,6 +17,28 @@ RLX_INLINE void rlx_operands_add_destination(rlx_operands *p, void *at, rlx_writ
 {
     p->writers[p->reduction.ndst] = writer;
     p->reduction.dst[p->reduction.ndst++] = at;
+}
+
+/* One reference is better than copies to several readers, or of what is too large for the cache. */
+RLX_INLINE rlx_sending rlx_sending_of(const rlx_operation *op, const rlx_step *step,
+                                      const rlx_slice *slice, bool is_large)
+{
+    return (rlx_sending){.ref = rlx_walk_ref(op, step, slice),
+                         .direct_write = rlx_walk_direct_write(op, step, slice),
+                         .is_copy = step->nsrc == 1,
+                         .is_final = step->flags & RLX_STEP_FINAL,
+                         .prefers_ref = is_large || step->ndst > 2};
+}
+
+/* Opens a reserved link as a destination. A peer's output is written as this rank's own is. */
+RLX_INLINE void rlx_operands_add_link(rlx_operands *p, const rlx_host_links *links,
+                                      rlx_host_link *link, size_t bytes, const rlx_sending *sending,
+                                      rlx_writer *for_output)
+{
+    void *at = rlx_link_open_destination(links, link, bytes, sending);
+    if (at)
+        rlx_operands_add_destination(p, at,
+                                     link->place == RLX_IN_OUTPUT ? for_output : &link->writer);
 }
 
 /* Sets all of a reduction that does not depend on the buffers. */
@@ -51,7 +73,7 @@ RLX_INLINE void rlx_operands_reduce(rlx_operands *p, rlx_reduce_fn *loop, size_t
     rlx_reduction *f = &p->reduction;
     f->streamed = false;
     for (unsigned i = 0; bytes >= RLX_LEAST_STREAMED && i < f->ndst; i++)
-        f->streamed |= p->writers[i] && rlx_writer_streams(p->writers[i]);
+        f->streamed |= p->writers[i] && p->writers[i]->way == RLX_WAY_STREAMED;
     if (!f->streamed || f->ndst == 1) {
         loop(f);
         return;

@@ -33,7 +33,7 @@ rlxResult_t rlx_aggregator_open(rlx_aggregator *a, rlx_bootstrap *b, const rlx_n
     const size_t count = stream_index(node->team->nranks, 0);
     a->node = node;
     RLX_TRY(rlx_bootstrap_agree(b, "opening links for one-sided calls",
-                                rlx_host_links_open(&a->links, node, &geometry, true)));
+                                rlx_host_links_open(&a->links, node, &geometry, 0, true)));
     RLX_TRY(rlx_bootstrap_agree(b, "opening links for one-sided calls",
                                 rlx_node_probe_reading(node, settings->zero_copy, &a->can_lend)));
     if (node->team->layout.nodes > 1)
@@ -66,7 +66,7 @@ static void send_batch(rlx_aggregator *a, size_t index, bool awaited)
         rlx_error_keep(&a->failure, rlx_net_send(&a->transport, net_link(a, index), s->request));
     } else if (s->batch != a->discard) {
         a->links.out[index].slot->signature.bytes = s->written;
-        rlx_link_publish(&a->links, &a->links.out[index], awaited);
+        rlx_link_publish(&a->links, &a->links.out[index], awaited, NULL);
     }
     s->batch = NULL;
     s->request = NULL;

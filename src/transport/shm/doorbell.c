@@ -19,6 +19,17 @@
 #define YIELD_SECONDS 1e-3
 #define FIRST_NAP 100e-6
 
+/* A yield that takes this long has given a whole time slice to a thread that does not yield back,
+ * or has met a container's CPU quota. A sleeper would have been woken ahead of such a thread, and
+ * would have spared the quota. So the waiter stops yielding, for longer each time that it happens.
+ */
+#define SLOW_YIELD 600e-6
+#define FIRST_PAUSE 20e-3
+#define LONGEST_PAUSE 2.0
+
+#define PAUSED_NAP 20e-3 /* longer than a tick of the kernel */
+#define SLEEPS_OFTEN (1U << 31)
+
 /* A shorter wait is part of any call, and is not worth another library's time. */
 #define PROGRESS_SECONDS 50e-6
 
@@ -50,15 +61,29 @@ static void wake_socket(uint64_t name)
     close(fd);
 }
 
+void rlx_doorbell_share_futex(rlx_doorbell *doorbell, const rlx_doorbell *first, unsigned number)
+{
+    doorbell->futex_distance = (const char *)doorbell - (const char *)first;
+    doorbell->futex_bit = number;
+}
+
+static _Atomic uint32_t *futex_of(rlx_doorbell *doorbell)
+{
+    return &((rlx_doorbell *)((char *)doorbell - doorbell->futex_distance))->rings;
+}
+
 static void sleep_for(rlx_waiter *waiter, double seconds)
 {
-    const struct timespec nap = rlx_timespec(seconds);
+    _Atomic uint32_t *futex = futex_of(waiter->doorbell);
     if (!waiter->arm) {
-        syscall(SYS_futex, &waiter->doorbell->rings, FUTEX_WAIT, waiter->rings, &nap, NULL, 0);
+        const struct timespec until = rlx_timespec(rlx_real_time() + seconds);
+        syscall(SYS_futex, futex, FUTEX_WAIT_BITSET, waiter->rings, &until, NULL,
+                1U << waiter->doorbell->futex_bit);
         return;
     }
+    const struct timespec nap = rlx_timespec(seconds);
     struct pollfd fds[] = {{waiter->arm(waiter->user), POLLIN, 0}, {waiter->socket, POLLIN, 0}};
-    if (fds->fd < 0 || waiter->rings != atomic_load(&waiter->doorbell->rings)) {
+    if (fds->fd < 0 || waiter->rings != atomic_load(futex)) {
         sched_yield();
         return;
     }
@@ -67,18 +92,59 @@ static void sleep_for(rlx_waiter *waiter, double seconds)
         continue;
 }
 
-void rlx_doorbell_wake(rlx_doorbell *doorbell)
+void rlx_wakes_deliver(rlx_wakes *wakes)
 {
-    atomic_fetch_add(&doorbell->rings, 1);
-    syscall(SYS_futex, &doorbell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    atomic_fetch_add(wakes->futex, 1);
+    syscall(SYS_futex, wakes->futex, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, wakes->bits);
+    wakes->bits = 0;
+}
+
+static void add_wake(rlx_wakes *wakes, rlx_doorbell *doorbell)
+{
     const uint64_t name = atomic_load(&doorbell->socket);
     if (name)
         wake_socket(name);
+    if (wakes->bits && wakes->futex != futex_of(doorbell))
+        rlx_wakes_deliver(wakes);
+    wakes->futex = futex_of(doorbell);
+    wakes->bits |= 1U << doorbell->futex_bit;
+}
+
+void rlx_doorbell_wake(rlx_doorbell *doorbell)
+{
+    rlx_wakes wakes = {0};
+    add_wake(&wakes, doorbell);
+    rlx_wakes_deliver(&wakes);
+}
+
+/* The first operation is a fence, and pairs with the exchange in rlx_waiter_idle(). */
+void rlx_doorbell_tell_sleepers(rlx_doorbell *doorbell, rlx_ringers from, rlx_wakes *later)
+{
+    const rlx_ringers before = atomic_fetch_and(&doorbell->awaited, ~(from | RLX_ANYONE));
+    if (!before || before & ~(from | RLX_ANYONE))
+        return;
+    if (later)
+        add_wake(later, doorbell);
+    else
+        rlx_doorbell_wake(doorbell);
 }
 
 static bool (*_Atomic side_work)(double now);
 
 void rlx_waiter_set_side_work(bool (*work)(double now)) { side_work = work; }
+
+static RLX_THREAD_LOCAL double yields_again_at, pause_seconds;
+
+static void yield(double now)
+{
+    sched_yield();
+    const double after = rlx_now();
+    if (after - now < SLOW_YIELD)
+        return;
+    const bool is_relapse = after < yields_again_at + fmax(FIRST_PAUSE, pause_seconds / 4);
+    pause_seconds = is_relapse ? fmin(8 * pause_seconds, LONGEST_PAUSE) : FIRST_PAUSE;
+    yields_again_at = after + pause_seconds;
+}
 
 static void stop_napping(rlx_waiter *waiter)
 {
@@ -107,20 +173,30 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
             sched_yield();
         return;
     }
-    if (!waiter->sleeps_at_once && now - waiter->yielding_since < YIELD_SECONDS) {
-        sched_yield();
+    const bool is_paused = now < yields_again_at;
+    rlx_doorbell *doorbell = waiter->doorbell;
+    if (!waiter->sleeps_at_once && !is_paused && now - waiter->yielding_since < YIELD_SECONDS) {
+        if (atomic_load_explicit(&doorbell->sleepers, memory_order_relaxed) & SLEEPS_OFTEN)
+            atomic_fetch_and(&doorbell->sleepers, ~SLEEPS_OFTEN);
+        yield(now);
         return;
     }
 
-    /* The caller polls once more between reading `rings` and sleeping on it. */
+    /* The caller polls once more between saying whom it awaits and sleeping. A short nap needs a
+     * timer of its own, which is slow in a virtual machine. */
+    const rlx_ringers missing = waiter->missing ? atomic_load(waiter->missing) : 0,
+                      awaited = missing && missing < RLX_ANYONE ? missing : RLX_ANYONE;
     if (waiter->nap == 0) {
-        atomic_fetch_add(&waiter->doorbell->sleepers, 1);
-        waiter->nap = FIRST_NAP;
-    } else {
+        const bool is_heard = atomic_fetch_add(&doorbell->sleepers, 1) & SLEEPS_OFTEN;
+        if (is_paused && !is_heard)
+            atomic_fetch_or(&doorbell->sleepers, SLEEPS_OFTEN);
+        waiter->nap = is_heard && is_paused ? fmin(PAUSED_NAP, waiter->longest_nap) : FIRST_NAP;
+    } else if (awaited == waiter->awaited) {
         sleep_for(waiter, fmax(0, fmin(waiter->nap, deadline - now)));
         waiter->nap = fmin(2 * waiter->nap, waiter->longest_nap);
     }
-    waiter->rings = atomic_load(&waiter->doorbell->rings);
+    waiter->rings = atomic_load(futex_of(doorbell));
+    atomic_exchange(&doorbell->awaited, waiter->awaited = awaited);
 }
 
 void rlx_waiter_reset(rlx_waiter *waiter)

@@ -4,21 +4,34 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* A link is its credit and its receiver's state, each on a line of its own, then its slots. */
+/* A link is its credit and its receiver's state, each on a line of its own, then its slots, then
+ * the swap buffers that its sender starts with. */
 #define HEADER_BYTES ((size_t)2 * RLX_LINE)
+
+static size_t ring_bytes(const rlx_host_links *links)
+{
+    return rlx_round_up(HEADER_BYTES + links->depth * links->stride, 4 * RLX_KIB);
+}
 
 static size_t link_bytes(const rlx_host_links *links)
 {
-    return HEADER_BYTES + links->depth * links->stride;
+    return ring_bytes(links) + links->swap_buffers * links->swap_stride;
 }
 
-/* `from` and `to` are local ranks. */
+/* Here and below, `from` and `to` are local ranks. */
+static char *find_link(const rlx_host_links *links, const rlx_node *node, int from, int to,
+                       int link_class)
+{
+    const size_t pair = (size_t)to * node->nlocal + from;
+    return links->segment->base + (pair * RLX_LINK_CLASSES + link_class) * link_bytes(links);
+}
+
 static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node, int from, int to,
                               int link_class, bool for_service)
 {
     const int peer = from == node->local_rank ? to : from;
-    const size_t pair = (size_t)to * node->nlocal + from;
-    char *base = links->segment->base + (pair * RLX_LINK_CLASSES + link_class) * link_bytes(links);
+    const int low = from < to ? from : to, high = from + to - low;
+    char *base = find_link(links, node, from, to, link_class);
     rlx_host_link link = {
         .slots = base + HEADER_BYTES,
         .credit = (_Atomic uint64_t *)base,
@@ -28,23 +41,34 @@ static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node,
         .returned = rlx_first_slot(from, to),
         .first_mapped_region = node->same_process[peer] ? RLX_REGION_PRIVATE : RLX_REGION_HEAP,
         .local_rank = peer,
+        .swap_buffers = {find_link(links, node, low, high, link_class) + ring_bytes(links),
+                         find_link(links, node, high, low, link_class) + ring_bytes(links)},
     };
     link.slot = rlx_link_slot(links, &link, link.next);
+    link.nspare = links->swap_buffers;
+    for (unsigned i = 0; i < RLX_MOST_SWAP_BUFFERS; i++)
+        link.spare[i] = 2 * i + (from == high);
     return link;
 }
 
 rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
-                                const rlx_geometry *geometry, bool for_service)
+                                const rlx_geometry *geometry, size_t budget, bool for_service)
 {
     const size_t n = node->nlocal, count = (size_t)node->team->nranks * RLX_LINK_CLASSES;
     if (n == 1 && !for_service)
         return rlxSuccess;
 
     links->depth = geometry->depth;
+    links->ringer = rlx_ringer(node->local_rank);
     /* A schedule needs two batches of slots. Where there are twice as many, a quarter can wait. */
     if (!for_service && geometry->depth >= 4 * rlx_geometry_batch(geometry))
         links->credit_mask = geometry->depth / 4 - 1;
     links->stride = rlx_round_up(sizeof(rlx_slot) + geometry->slot_bytes[RLX_LINK_MAIN], RLX_LINE);
+    /* The gap keeps a reader's prefetcher out of the next buffer, which the peer may be filling. */
+    links->swap_stride = geometry->slot_bytes[RLX_LINK_MAIN] + 4 * RLX_KIB;
+    const size_t room = budget / (rlx_max(1, n - 1) * RLX_LINK_CLASSES);
+    links->swap_buffers = rlx_min((room - rlx_min(room, ring_bytes(links))) / links->swap_stride,
+                                  RLX_MOST_SWAP_BUFFERS);
     RLX_TRY(rlx_segment_share(node->bootstrap, "rlx-links",
                               n * n * RLX_LINK_CLASSES * link_bytes(links), &links->segment));
     const size_t incoming = links->segment->bytes / n;
@@ -61,6 +85,7 @@ rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
                 make_end(links, node, local_rank, node->local_rank, link_class, for_service);
             links->out[i] =
                 make_end(links, node, node->local_rank, local_rank, link_class, for_service);
+            links->in[i].reverse = &links->out[i];
         }
     }
     return rlxSuccess;
@@ -102,17 +127,25 @@ int rlx_host_links_find_unreceived(rlx_host_links *links, const rlx_node *node, 
     return found;
 }
 
-void rlx_host_links_release(rlx_host_links *links, const rlx_node *node)
+static void release_pages(const char *at, size_t bytes)
 {
     const size_t page = sysconf(_SC_PAGESIZE);
+    const uintptr_t first = rlx_round_up((uintptr_t)at, page),
+                    end = ((uintptr_t)at + bytes) / page * page;
+    if (first < end)
+        madvise((void *)first, end - first, MADV_REMOVE);
+}
+
+void rlx_host_links_release(rlx_host_links *links, const rlx_node *node)
+{
     for (size_t i = 0; links->in && i < (size_t)node->team->nranks * RLX_LINK_CLASSES; i++) {
-        rlx_host_link *link = &links->in[i];
-        const uintptr_t first = rlx_round_up((uintptr_t)link->slots, page),
-                        end = ((uintptr_t)link->slots + links->depth * links->stride) / page * page;
+        rlx_host_link *in = &links->in[i], *out = &links->out[i];
         bool by_ref;
-        if (link->slots && first < end && !rlx_link_peek(link, &by_ref))
-            madvise((void *)first, end - first, MADV_REMOVE);
-        link->copied = links->out[i].copied = 0;
+        if (in->slots && !rlx_link_peek(in, &by_ref))
+            release_pages(in->slots, ring_bytes(links) - HEADER_BYTES);
+        for (unsigned j = 0; j < out->nspare; j++)
+            release_pages(rlx_link_swap_buffer(links, out, out->spare[j]), links->swap_stride);
+        in->copied = out->copied = 0;
     }
 }
 

@@ -1,5 +1,10 @@
 /* Links between CPUs, in shared memory. The CPU executor and the RMA aggregator each open a set. A
- * set has no lock: one thread at a time uses it, and each shared word has one writer. */
+ * set has no lock: one thread at a time uses it, and each shared word has one writer.
+ *
+ * The two links of a class between two ranks also share some swap buffers. A slice may travel in
+ * one of those in place of its slot's payload. The buffer then belongs to the receiver, which fills
+ * it next, while its lines are still in that rank's cache. If slices go one way only, the sender
+ * soon has none left, and uses the slots. */
 #pragma once
 
 #include "base/traffic.h"
@@ -13,10 +18,21 @@ typedef struct {
     uint64_t scalar; /* the sender's, in a pre-multiplied sum */
     union {
         char small[32];
-        uint64_t ref;
+        struct {
+            uint64_t ref;
+            uint64_t direct_write; /* with a reference: rlx_walk_direct_write(), or 0 */
+            uint8_t place;         /* from RLX_LEAST_PLACED bytes on: where they are */
+            uint8_t timed_way;     /* and the rlx_way that a trial times, or RLX_WAYS */
+        };
     };
     char large[];
 } rlx_slot;
+
+/* A smaller slice is always in its slot, whose lines the sender asks for ahead of time. */
+#define RLX_LEAST_PLACED 1024
+#define RLX_MOST_SWAP_BUFFERS 5 /* for each rank of a pair: a batch of slices, and a result */
+/* A slice's place. The lower numbers are swap buffers. */
+enum { RLX_IN_SLOT = 2 * RLX_MOST_SWAP_BUFFERS, RLX_IN_OUTPUT, RLX_WITH_SENDER };
 
 #define RLX_SLOT_BY_REF 1
 static inline uint64_t rlx_slot_flag(uint64_t number, bool by_ref) { return number << 1 | by_ref; }
@@ -25,15 +41,16 @@ static inline char *rlx_slot_payload(rlx_slot *slot, size_t bytes)
     return bytes <= sizeof slot->small ? slot->small : slot->large;
 }
 
-/* What a link's receiver has done. The sender reads it only as it closes, so it stays in the
- * receiver's cache, and unlike the credit it can be exact. */
+/* What a link's receiver has done. The sender reads it only in a trial and as it closes, so it
+ * stays in the receiver's cache, and unlike the credit it can be exact. */
 typedef struct {
     _Atomic uint64_t next; /* the first slot that it has not consumed; 0 before the first */
     atomic_bool closed;    /* it will consume no more */
+    rlx_read_costs read_costs;
 } rlx_receiver_state;
 
 /* One end of a link. */
-typedef struct {
+typedef struct rlx_host_link {
     char *slots;
     rlx_slot *slot; /* number `next` */
     _Atomic uint64_t *credit;
@@ -46,26 +63,36 @@ typedef struct {
     unsigned first_mapped_region; /* sender: the lowest region that the receiver has mapped */
     int local_rank;               /* the other end's */
     rlx_writer writer;
+
+    struct rlx_host_link *reverse; /* receiver: this rank's link of the same class to the sender */
+    char *swap_buffers[2];         /* the lower local rank's first ones, and the higher one's */
+    char *direct_write;            /* sender: where the peer wants this step's result, or NULL */
+    uint8_t place;                 /* sender: where the slice that it is about to send lies */
+    uint8_t nspare, spare[2 * RLX_MOST_SWAP_BUFFERS]; /* sender: its buffers, the warmest last */
 } rlx_host_link;
 
 typedef struct {
     rlx_host_link *in, *out; /* by rlx_end_link(); those of other nodes are unused */
-    size_t stride;
+    size_t stride, swap_stride;
+    unsigned swap_buffers; /* that each rank of a pair starts with, in each class */
     uint64_t depth;
     uint64_t credit_mask; /* the receiver shows its credit when these bits of it are 0 */
+    rlx_ringers ringer;   /* this rank */
     rlx_segment *segment;
     /* By region of the heap and local rank: what to add to that rank's address to get ours. */
     _Atomic(const uint64_t *) distances[RLX_REGIONS];
 } rlx_host_links;
 
-/* Collective on the node. Links `for_service` ring the service doorbells, and exist even for a lone
- * rank. Links of all zeros may be closed, and so may those whose opening failed. */
+/* Collective on the node. Swap buffers take what a rank's incoming slots leave of `budget` bytes.
+ * Links `for_service` ring the service doorbells, and exist even for a lone rank. Links of all
+ * zeros may be closed, and so may those whose opening failed. */
 rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
-                                const rlx_geometry *geometry, bool for_service);
+                                const rlx_geometry *geometry, size_t budget, bool for_service);
 void rlx_host_links_close(rlx_host_links *links);
 
-/* While no rank sends: gives back the pages of the incoming links that are empty. They read as
- * zeros, which is no slot's flag, and come back when they are written. */
+/* While no rank sends: gives back the pages of the incoming links that are empty, and of the spare
+ * swap buffers. They read as zeros, which is no slot's flag, and come back when they are written.
+ */
 void rlx_host_links_release(rlx_host_links *links, const rlx_node *node);
 
 void rlx_host_links_add_traffic(const rlx_host_links *links, const rlx_node *node,
@@ -102,8 +129,9 @@ static inline rlx_slot *rlx_link_reserve(const rlx_host_links *links, rlx_host_l
     return rlx_link_has_credit(link, link->next + 1 - links->depth) ? link->slot : NULL;
 }
 
-/* Released for rlx_link_peek(). */
-static inline void rlx_link_publish(const rlx_host_links *links, rlx_host_link *link, bool by_ref)
+/* Released for rlx_link_peek(). `later` is for rlx_doorbell_ring_from(). */
+static inline void rlx_link_publish(const rlx_host_links *links, rlx_host_link *link, bool by_ref,
+                                    rlx_wakes *later)
 {
     const uint64_t number = link->next;
     atomic_store_explicit(&link->slot->flag, rlx_slot_flag(number, by_ref), memory_order_release);
@@ -111,7 +139,7 @@ static inline void rlx_link_publish(const rlx_host_links *links, rlx_host_link *
     link->slot = rlx_link_slot(links, link, number + 1);
     if (by_ref)
         link->refs_until = number + 1;
-    rlx_doorbell_ring(link->doorbell);
+    rlx_doorbell_ring_from(link->doorbell, links->ringer, later);
 }
 
 /* The slot to read next, or NULL if it has not come. Acquires rlx_link_publish(). */
@@ -142,60 +170,13 @@ static inline bool rlx_link_return(const rlx_host_links *links, rlx_host_link *l
     link->slot = rlx_link_slot(links, link, next);
     if (by_ref || !(next & links->credit_mask)) {
         atomic_store_explicit(link->credit, next, memory_order_release);
-        rlx_doorbell_ring(link->doorbell);
+        rlx_doorbell_ring_from(link->doorbell, links->ringer, NULL);
     }
     return by_ref;
 }
 
 /* Call for a large slice that went through a slot. */
 void rlx_link_count_copied(const rlx_host_links *links, rlx_host_link *link, size_t bytes);
-
-/* A `ref` of 0 is never taken. */
-static inline bool rlx_link_takes_ref(const rlx_host_link *link, uint64_t ref)
-{
-    return rlx_ref_region(ref) >= link->first_mapped_region;
-}
-
-static inline void rlx_prefetch_to_write(const char *at)
-{
-#ifdef __x86_64__
-    __asm__("prefetchw %0" : : "m"(*at)); /* the builtin needs a flag for it */
-#else
-    __builtin_prefetch(at, 1);
-#endif
-}
-
-/* Publishes a reserved slot, with the reference if the link takes it, or else with its bytes. */
-RLX_INLINE void rlx_link_send(const rlx_host_links *links, rlx_host_link *link,
-                              rlx_signature signature, uint64_t ref, size_t bytes)
-{
-    const bool by_ref = rlx_link_takes_ref(link, ref);
-    link->slot->signature = signature;
-    if (by_ref)
-        link->slot->ref = ref;
-    rlx_link_publish(links, link, by_ref);
-    link->bytes += bytes;
-    if (!by_ref && bytes >= RLX_LEAST_STREAMED) {
-        rlx_link_count_copied(links, link, bytes);
-        return;
-    }
-
-    /* The next message is likely to be like this one. If its lines are ours by then, it crosses
-     * between the cores once and not twice. */
-    const size_t used = by_ref || bytes <= sizeof link->slot->small ? 1 : sizeof(rlx_slot) + bytes;
-    for (size_t at = 0; at < used; at += 64)
-        rlx_prefetch_to_write((const char *)link->slot + at);
-}
-
-/* Returns a slot that rlx_link_send() filled. */
-RLX_INLINE void rlx_link_consume(const rlx_host_links *links, rlx_host_link *link, size_t bytes)
-{
-    link->bytes += bytes;
-    atomic_store_explicit(&rlx_link_receiver_state(link)->next, link->next + 1,
-                          memory_order_relaxed);
-    if (!rlx_link_return(links, link) && bytes >= RLX_LEAST_STREAMED)
-        rlx_link_count_copied(links, link, bytes);
-}
 
 /* Any thread may call this. `by_local_rank` outlives the links. Released for the next function. */
 static inline void rlx_host_links_set_distances(rlx_host_links *links, unsigned region,
@@ -204,14 +185,8 @@ static inline void rlx_host_links_set_distances(rlx_host_links *links, unsigned 
     atomic_store(&links->distances[region], by_local_rank);
 }
 
-/* Where this rank finds the bytes that the other end of `link` has sent by reference. */
-static inline const void *rlx_link_resolve_ref(const rlx_host_links *links,
-                                               const rlx_host_link *link, uint64_t ref)
+static inline char *rlx_link_swap_buffer(const rlx_host_links *links, const rlx_host_link *link,
+                                         unsigned place)
 {
-    const unsigned region = rlx_ref_region(ref);
-    const uint64_t distance = region < RLX_REGION_HEAP
-                                  ? 0
-                                  : atomic_load_explicit(&links->distances[region],
-                                                         memory_order_acquire)[link->local_rank];
-    return (const void *)(rlx_ref_address(ref) + distance);
+    return link->swap_buffers[place % 2] + place / 2 * links->swap_stride;
 }

@@ -88,6 +88,9 @@ rlxResult_t rlx_node_open(rlx_node *node, const rlx_team *team, rlx_bootstrap *b
     node->control = (rlx_control_segment *)node->segment->base;
     memcpy(rlx_node_own_entry(node)->timeout_name, settings->timeout_name,
            sizeof settings->timeout_name);
+    const int number_on_futex = node->local_rank % RLX_DOORBELLS_PER_FUTEX;
+    rlx_doorbell_share_futex(&rlx_node_own_entry(node)->doorbell,
+                             &rlx_node_own_entry(node)[-number_on_futex].doorbell, number_on_futex);
     rlx_node_own_entry(node)->pid = getpid();
     rlx_node_own_entry(node)->pid_space = own_pid_space();
     return rlxSuccess;

@@ -134,6 +134,22 @@ void rlx_segment_use_huge_pages(const rlx_segment *segment, const char *at, size
             return;
 }
 
+void rlx_segment_make_private(void *at, size_t bytes)
+{
+    const size_t page = sysconf(_SC_PAGESIZE), skip = (uintptr_t)at % page;
+    char *const first = (char *)at - skip, *const end = (char *)at + bytes;
+    pthread_mutex_lock(&lock);
+    const rlx_segment *s = mapped;
+    while (first < s->base || first >= s->base + s->bytes)
+        s = s->next;
+    const bool is_private = mmap(first, end - first, PROT_READ | PROT_WRITE,
+                                 MAP_PRIVATE | MAP_FIXED, s->fd, first - s->base) != MAP_FAILED;
+    pthread_mutex_unlock(&lock);
+    /* A page is copied at its first store. The range itself is the caller's alone. */
+    for (volatile char *byte = at; is_private && byte < end; byte += page - (uintptr_t)byte % page)
+        *byte = *byte;
+}
+
 rlx_segment *rlx_segment_retain(rlx_segment *segment)
 {
     pthread_mutex_lock(&lock);

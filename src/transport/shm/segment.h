@@ -25,6 +25,10 @@ rlxResult_t rlx_segment_share(rlx_bootstrap *b, const char *name, size_t bytes,
  * the TLB, and prefetchers do not cross pages. The contents stay, and may be in use meanwhile. */
 void rlx_segment_use_huge_pages(const rlx_segment *segment, const char *at, size_t bytes);
 
+/* Gives this process a copy of its own of the pages that a range in some segment touches. No store
+ * of its threads is lost, and from then on it sees none of another process's there. */
+void rlx_segment_make_private(void *at, size_t bytes);
+
 /* Another reference, to be released too. */
 rlx_segment *rlx_segment_retain(rlx_segment *segment);
 

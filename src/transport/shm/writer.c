@@ -2,20 +2,26 @@
 
 #include "base/clock.h"
 
-#include <stdint.h>
 #include <string.h>
+
+/* This is a prime, so that over time the trials fall on every slot and step. */
+#define COPIES_PER_TRIAL 251
+
+/* By then the receiver has timed the trial's slices. */
+#define JUDGING_PHASE 16
+
+/* These bound the trials that it takes to change a choice, and the gain that is worth a vote. */
+#define MOST_VOTES 2
+#define MARGIN 1.1F
+
+/* While a link copies, it cannot tell whether inputs still change. So it forgets that they did. */
+#define FRESH_TRIALS 2
+#define FORGETTING_TRIALS 16
+
+#define SMALLEST_PAGE 4096
 
 #ifdef __x86_64__
 #include <emmintrin.h>
-
-/* Odd, so that over time the trials fall on every slot and step. */
-#define WRITES_PER_TRIAL 33
-
-/* Bounds the trials that it takes to change the choice. */
-#define MOST_VOTES 2
-
-/* Streaming has to win by this much, since it also makes the reader go to memory. */
-#define MARGIN 1.5
 
 static void stream(char *to, const char *from, size_t bytes)
 {
@@ -32,6 +38,13 @@ static void stream(char *to, const char *from, size_t bytes)
     _mm_sfence(); /* a release alone does not order streaming stores */
 }
 
+static void finish_stores(void) { _mm_mfence(); }
+#else
+/* Arm's cores turn to streaming by themselves when they see whole lines being written. */
+static void stream(char *to, const char *from, size_t bytes) { memcpy(to, from, bytes); }
+static void finish_stores(void) { __asm__ volatile("dsb ish" : : : "memory"); }
+#endif
+
 static void copy(bool streamed, void *to, const void *from, size_t bytes)
 {
     if (streamed)
@@ -40,35 +53,88 @@ static void copy(bool streamed, void *to, const void *from, size_t bytes)
         memcpy(to, from, bytes);
 }
 
-static double timed_copy(bool streamed, void *to, const void *from, size_t bytes)
+void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes)
 {
-    _mm_mfence(); /* so that the time is that of these stores, and of all of them */
+    const bool streamed = writer->way == RLX_WAY_STREAMED;
+    if (!writer->is_timed) {
+        copy(streamed, to, from, bytes);
+        return;
+    }
+    /* Page faults and earlier stores stay out of the time. */
+    for (size_t at = 0; at < bytes; at += SMALLEST_PAGE)
+        ((volatile char *)to)[at] = ((volatile char *)to)[bytes - 1] = 0;
+    finish_stores();
     const double start = rlx_real_time();
     copy(streamed, to, from, bytes);
-    _mm_mfence();
-    return (rlx_real_time() - start) / (double)bytes;
+    finish_stores();
+    writer->write_costs[writer->way] = (float)((rlx_real_time() - start) / (double)bytes);
 }
 
-void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes)
+static void read_every(size_t step, const volatile char *at, size_t bytes)
 {
-    const unsigned phase = writer->writes++ % WRITES_PER_TRIAL;
-    if (phase > 1 || writer->settled) {
-        copy(rlx_writer_streams(writer), to, from, bytes);
-    } else if (phase == 0) {
-        writer->cached_cost = timed_copy(false, to, from, bytes);
-    } else if (writer->cached_cost > MARGIN * timed_copy(true, to, from, bytes)) {
-        writer->votes += writer->votes < MOST_VOTES;
-    } else {
-        writer->votes -= writer->votes > 1 - MOST_VOTES;
+    for (size_t i = 0; i < bytes; i += step)
+        (void)at[i];
+    (void)at[bytes - 1];
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+void rlx_time_reading(rlx_read_costs *reads, rlx_way way, const char *at, size_t bytes)
+{
+    read_every(SMALLEST_PAGE, at, bytes);
+    const double start = rlx_real_time();
+    read_every(64, at, bytes);
+    atomic_store_explicit(&reads->by_way[way], (float)((rlx_real_time() - start) / (double)bytes),
+                          memory_order_relaxed);
+}
+
+/* A count above 0 stands for the challenger. */
+static void vote(int8_t *votes, float challenger, float holder)
+{
+    if (MARGIN * challenger < holder && *votes < MOST_VOTES)
+        ++*votes;
+    if (MARGIN * holder<challenger && * votes> 1 - MOST_VOTES)
+        --*votes;
+}
+
+static void judge(rlx_writer *writer, const rlx_read_costs *reads)
+{
+    float read[RLX_WAYS], both[RLX_WAYS];
+    for (int way = 0; way < RLX_WAYS; way++) {
+        read[way] = atomic_load_explicit(&reads->by_way[way], memory_order_relaxed);
+        both[way] = read[way] + writer->write_costs[way];
     }
+    const bool streams = both[RLX_WAY_STREAMED] < both[RLX_WAY_CACHED];
+    vote(&writer->votes_for_streaming, both[RLX_WAY_STREAMED], both[RLX_WAY_CACHED]);
+    vote(&writer->votes_against_swapping, both[streams ? RLX_WAY_STREAMED : RLX_WAY_CACHED],
+         both[RLX_WAY_SWAPPED]);
+
+    /* Lines that have not changed since the last call are still in the reader's cache. */
+    const bool is_fresh =
+        writer->fresh_inputs >= FRESH_TRIALS || read[RLX_WAY_BY_REF] > read[RLX_WAY_CACHED] / 2;
+    writer->fresh_inputs = is_fresh ? (writer->fresh_inputs + 1) % FORGETTING_TRIALS : 0;
 }
 
-#else
-
-void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes)
+static rlx_way find_best(const rlx_writer *writer, rlx_slice_options options)
 {
-    (void)writer;
-    memcpy(to, from, bytes);
+    const bool streams = writer->votes_for_streaming > 0,
+               swaps = options.can_swap && writer->votes_against_swapping <= 0;
+    /* Streaming and swapping win where it is slow to take lines back. */
+    const bool copy_is_faster =
+        writer->fresh_inputs >= FRESH_TRIALS && (streams || (swaps && !options.saves_two_copies));
+    if (options.can_refer && !copy_is_faster)
+        return RLX_WAY_BY_REF;
+    return swaps ? RLX_WAY_SWAPPED : streams ? RLX_WAY_STREAMED : RLX_WAY_CACHED;
 }
 
-#endif
+void rlx_writer_choose(rlx_writer *writer, rlx_slice_options options, const rlx_read_costs *reads)
+{
+    const unsigned phase = options.may_be_timed ? writer->phase : COPIES_PER_TRIAL;
+    if (options.may_be_timed)
+        writer->phase = (phase + 1) % COPIES_PER_TRIAL;
+    if (phase == JUDGING_PHASE)
+        judge(writer, reads);
+    writer->is_timed = phase <= RLX_WAY_STREAMED ||
+                       (phase == RLX_WAY_SWAPPED && options.can_swap) ||
+                       (phase == RLX_WAY_BY_REF && options.can_refer);
+    writer->way = writer->is_timed ? phase : find_best(writer, options);
+}
