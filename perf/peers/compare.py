@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from launch import OPEN_MPI, PEERS, Peer, run
+from busy import Load, under
+from launch import FORKED, OPEN_MPI, PEERS, Peer, output_of, run
 from plot import draw
 from ratios import Comparison, Run, name_size
 
@@ -21,19 +22,30 @@ class Case:
     program: str = "all_reduce"
     peers: tuple[Peer, ...] = PEERS
     ranks: int = 2
+    load: Load = Load()
 
 
 def against_plain(title: str, flags: str) -> Case:
     return Case(f"{title}, against aligned floats", f"{flags} --compare plain", peers=(OPEN_MPI,))
 
 
+def against_pipes(title: str, ranks: int, load: Load) -> Case:
+    flags = f"-b 4 -e 4 -n {5000 if load.quota else 500} --compare pipes"
+    return Case(f"{ranks} ranks {title}, against pipes", flags, "all_reduce", (FORKED,), ranks, load)
+
+
 MPI = f"{SWEEP} --compare mpi"
 ORDINARY = Case("all-reduce", MPI)
 SYMMETRIC = Case("all-reduce, symmetric memory", f"{MPI} --mem symmetric-host")
+BARE = Case(
+    "all-reduce, symmetric memory, against the bare loop",
+    f"{SWEEP} --mem symmetric-host --compare bare",
+    peers=(Peer("bare loop", "openmpi", OPEN_MPI.settings),),
+)
 ROOTED = ["reduce", "broadcast", "gather", "scatter"]
 OTHERS = [*ROOTED, "reduce_scatter", "all_gather", "alltoall", "sendrecv"]
 PARTS = {
-    "allreduce": [ORDINARY, SYMMETRIC],
+    "allreduce": [ORDINARY, SYMMETRIC, BARE],
     "rewritten": [
         Case(f"{case.title}, input rewritten", f"{case.flags} --rewrite")
         for case in (ORDINARY, SYMMETRIC)
@@ -54,6 +66,14 @@ PARTS = {
         )
         for ranks in (4, 8)
     ],
+    "busy": [
+        against_pipes("on 2 idle cores", 2, Load(2)),
+        against_pipes("on 2 idle cores", 5, Load(2)),
+        *(against_pipes("beside 2 busy processes", n, Load(2, busy=2)) for n in (2, 5, 8)),
+        against_pipes("in a cpuset of 1 core", 4, Load(1)),
+        *(against_pipes("with a quota of half a core", n, Load(2, quota=0.5)) for n in (2, 5)),
+    ],
+    "overlap": [],
 }
 
 
@@ -61,16 +81,17 @@ def measure(work: Path, cases: list[Case], count: int) -> dict[str, Comparison]:
     """The cases take turns, so that drift in the machine's speed affects them all."""
     runs: dict[str, dict[str, list[Run]]] = {case.title: {} for case in cases}
     for _ in range(count):
-        for peer in PEERS:
-            for case in (case for case in cases if peer in case.peers):
-                found = run(work, peer, case.program, case.flags, case.ranks)
+        for case in cases:
+            for peer in (peer for peer in case.peers if case.program not in peer.lacks):
+                with under(case.load):
+                    found = run(work, peer, case.program, case.flags, case.ranks)
                 runs[case.title].setdefault(peer.name, []).append(found)
     return {title: Comparison.of(by_peer) for title, by_peer in runs.items()}
 
 
-def print_times(ordinary: Comparison, symmetric: Comparison) -> None:
+def print_times(ordinary: Comparison, symmetric: Comparison, bare: Comparison) -> None:
     rows = {"rlx": ordinary.microseconds, "rlx, symmetric memory": symmetric.microseconds}
-    rows |= {name: ordinary.rival_microseconds(name) for name in ordinary.ratios}
+    rows |= {name: c.rival_microseconds(name) for c in (bare, ordinary) for name in c.ratios}
     print("\n| µs |", " | ".join(map(name_size, TABLE_SIZES)), "|")
     print("|---" * (1 + len(TABLE_SIZES)) + "|")
     for name, times in rows.items():
@@ -100,14 +121,17 @@ def main() -> None:
                 ratios = comparison.against_best().items()
                 print("; ".join(f"{name_size(s)}: {r:.2f}" for s, r in ratios), file=sys.stderr)
     if ORDINARY.title in found:
-        print_times(found[ORDINARY.title], found[SYMMETRIC.title])
+        print(found[SYMMETRIC.title].limited_by(found[BARE.title]).row("the bare loop, as a limit"))
+        print_times(found[ORDINARY.title], found[SYMMETRIC.title], found[BARE.title])
         plot = options.plot or options.work / "allreduce.svg"
         draw(plot, found[ORDINARY.title], found[SYMMETRIC.title])
         print(f"\nThe plot is {plot}")
+    if "overlap" in (options.parts or PARTS):
+        print("\n" + output_of(options.work, OPEN_MPI, "overlap", []), end="")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except subprocess.SubprocessError as error:
+    except (subprocess.SubprocessError, OSError) as error:
         sys.exit(f"scripts/compare: {error}")

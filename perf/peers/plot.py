@@ -9,7 +9,7 @@ from ratios import Comparison, name_size
 
 # These stay apart for readers who are colour-blind.
 OWN_COLOUR = "#0072b2"
-PEER_COLOURS = ("#d55e00", "#cc79a7", "#009e73")
+PEER_COLOURS = ("#d55e00", "#cc79a7", "#009e73", "#e69f00", "#777777")
 
 
 def draw(path: Path, ordinary: Comparison, symmetric: Comparison) -> None:

@@ -39,6 +39,14 @@ class Comparison:
         """Against whichever rival is the fastest at each size."""
         return {size: min(r[size] for r in self.ratios.values()) for size in self.microseconds}
 
+    def limited_by(self, bare: "Comparison") -> "Comparison":
+        """The ratios that rlx would have if it were as fast as the rival in `bare`."""
+        share = bare.against_best()
+        return Comparison(
+            {size: time * share[size] for size, time in self.microseconds.items()},
+            {name: {s: r[s] / share[s] for s in r} for name, r in self.ratios.items()},
+        )
+
     def row(self, title: str) -> str:
         best = self.against_best()
         worst = min(best, key=best.__getitem__)

@@ -50,13 +50,14 @@ static entry *allocate(rlx_layout *layout, int nranks)
 {
     const size_t n = nranks;
     entry *entries = malloc(n * sizeof *entries);
-    int *tables = entries ? calloc(4 * n + 1, sizeof *tables) : NULL;
+    int *tables = entries ? calloc((4 + RLX_DOMAINS) * n + 1, sizeof *tables) : NULL;
     *layout = (rlx_layout){0};
     if (!tables) {
         free(entries);
         return NULL;
     }
-    *layout = (rlx_layout){nranks, .node_of = tables, tables + n, tables + 2 * n, tables + 3 * n};
+    *layout = (rlx_layout){nranks,         .node_of = tables, tables + n,
+                           tables + 2 * n, tables + 3 * n,    (rlx_domains *)(tables + 4 * n + 1)};
     return entries;
 }
 
@@ -105,6 +106,16 @@ rlxResult_t rlx_layout_reorder(rlx_layout *layout, const rlx_layout *from, const
     }
     free(entries);
     return rlxSuccess;
+}
+
+void rlx_layout_set_domains(rlx_layout *layout, const rlx_domains *by_rank)
+{
+    memcpy(layout->domains, by_rank, layout->nranks * sizeof *by_rank);
+    for (int i = 1; i < layout->nranks; i++) {
+        const int rank = layout->order[i], before = layout->order[i - 1];
+        layout->has_several_caches |=
+            rlx_layout_together(layout, rank, before) && by_rank[rank][0] != by_rank[before][0];
+    }
 }
 
 rlxResult_t rlx_layout_renumber(rlx_layout *layout, const int *nodes)

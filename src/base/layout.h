@@ -26,15 +26,22 @@ typedef struct {
     rlx_gpu_wire_rate ring, any;
 } rlx_gpu_wiring;
 
+/* What a rank shares with others on its node: its last-level cache, and then the two parts of the
+ * machine around that, such as a NUMA node and a socket. Only equality matters. */
+#define RLX_DOMAINS 3
+typedef int rlx_domains[RLX_DOMAINS];
+
 /* Nodes are numbered in the order of their lowest ranks, unless they were renumbered. */
 typedef struct {
     int nranks, nodes;
-    int fewest, most; /* ranks on one node */
-    bool in_runs;     /* each node has a range of rank numbers */
-    int *node_of;     /* by rank */
-    int *order;       /* the ranks, node by node; rising within each, unless it was reordered */
-    int *position;    /* by rank: its index in `order` */
-    int *first;       /* by node: where it starts in `order`; one more entry ends the last */
+    int fewest, most;     /* ranks on one node */
+    bool in_runs;         /* each node has a range of rank numbers */
+    int *node_of;         /* by rank */
+    int *order;           /* the ranks, node by node; rising within each, unless it was reordered */
+    int *position;        /* by rank: its index in `order` */
+    int *first;           /* by node: where it starts in `order`; one more entry ends the last */
+    rlx_domains *domains; /* by rank; all equal unless they were set */
+    bool has_several_caches; /* on some node */
     rlx_wiring wiring;
     rlx_gpu_wiring gpus;
 } rlx_layout;
@@ -47,6 +54,9 @@ rlxResult_t rlx_layout_make_even(rlx_layout *layout, int nodes, int ranks_per_no
 
 /* The same nodes, with each one's ranks in the order of `keys`, and then of rank. */
 rlxResult_t rlx_layout_reorder(rlx_layout *layout, const rlx_layout *from, const uint32_t *keys);
+
+/* `by_rank` is for ranks that are in the order of their domains already. */
+void rlx_layout_set_domains(rlx_layout *layout, const rlx_domains *by_rank);
 
 /* Gives node `nodes[i]` the number i. */
 rlxResult_t rlx_layout_renumber(rlx_layout *layout, const int *nodes);

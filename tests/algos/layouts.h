@@ -51,6 +51,19 @@ inline const rlx_layout *round_robin(int nranks, int nnodes)
     return placed(nodes);
 }
 
+// One node, with so many ranks to a last-level cache and to a socket.
+inline const rlx_layout *large_node(int nranks, int per_cache, int per_socket)
+{
+    auto *layout = const_cast<rlx_layout *>(of_sizes({nranks}));
+    const auto domains = std::make_unique<rlx_domains[]>(nranks);
+    for (int rank = 0; rank < nranks; rank++) {
+        domains[rank][0] = rank / per_cache;
+        domains[rank][1] = rank / per_socket;
+    }
+    rlx_layout_set_domains(layout, domains.get());
+    return layout;
+}
+
 // Nodes of these sizes, cabled in a ring that takes the even ones first. Rates are in GB/s.
 inline const rlx_layout *cabled(const std::vector<int> &sizes,
                                 rlx_wiring wiring = {true, 0.1, 3, 3})

@@ -71,6 +71,7 @@ std::vector<rlx_topology> jobs()
             for (const int per_node : {1, 2, 3, 8, 64})
                 all.push_back(job(nodes, per_node, fabric));
     all.push_back(job(1, 8, RLX_FABRIC_HOST, 4));
+    all.push_back(job(large_node(128, 8, 64)));
     all.push_back(job(of_sizes({1, 5})));
     all.push_back(job(round_robin(23, 3)));
     all.push_back(job(cabled({1, 1, 1, 1})));

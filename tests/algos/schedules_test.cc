@@ -62,9 +62,8 @@ struct Variant {
     rlx_check check(int n, int root, int depth, bool in_place, bool zero_copy) const
     {
         const uint64_t seed = rlx_mix(rlx_mix(n, root), depth * 4 + in_place * 2 + zero_copy);
-        // Links of two slots are a GPU's.
-        return {collective,       n,    root,      depth, depth + 1, in_place, zero_copy,
-                row().rank_order, seed, depth == 2};
+        return {collective,       n,    root,     depth, depth + 1, in_place, zero_copy,
+                row().rank_order, seed, zero_copy};
     }
 };
 
@@ -183,6 +182,15 @@ TEST_P(FewRanks, PassesOnCabledNodes)
             ASSERT_NO_FATAL_FAILURE(check_forms(v, layout, root, {0, 3, 6}));
 }
 
+TEST_P(FewRanks, PassesOnCachesAndSockets)
+{
+    const Variant &v = GetParam();
+    for (const rlx_layout *layout :
+         {large_node(5, 1, 2), large_node(13, 3, 6), large_node(21, 10, 20), large_node(24, 4, 12)})
+        for (const int root : roots_to_try(v, layout->nranks))
+            ASSERT_NO_FATAL_FAILURE(check_forms(v, layout, root, {0, 3, 6}));
+}
+
 TEST_P(ManyRanks, Passes) { check_every_form(GetParam(), 25, 64, 13); }
 
 TEST_P(ThousandRanks, Passes)
@@ -282,7 +290,7 @@ TEST(Nodes, EstimatesCountTheBytesThatReallyCross)
 {
     for (const rlx_layout *l : clusters()) {
         for (const Variant &v : variants_for(l->nranks)) {
-            if (v.row().whole)
+            if (v.row().whole || v.row().for_large_nodes) // which never competes between nodes
                 continue;
             double worst = 0;
             for (int root = 0; root < (v.has_root() ? l->nranks : 1); root++) {

@@ -27,6 +27,10 @@ class RatiosTest(unittest.TestCase):
         self.assertEqual(self.found.against_best(), {8: 2, 2048: 8})
         self.assertEqual(self.found.row("x"), "| x | 4.00 | 2.00, at 8 B |")
 
+    def test_a_limit_scales_the_ratios(self):
+        bare = Comparison.of({"bare": runs((1, 0.5, 0.25))})
+        self.assertEqual(self.found.limited_by(bare).against_best(), {8: 4, 2048: 32})
+
     def test_a_rivals_time_is_scaled_by_its_ratio(self):
         self.assertEqual(self.found.rival_microseconds("b"), {8: 12, 2048: 240})
 

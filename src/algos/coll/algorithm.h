@@ -12,12 +12,13 @@
 typedef struct {
     rlx_describe_fn *describe; /* for two ranks or more; NULL if the collective is not served */
     rlx_load (*load)(rlx_problem p);
-    bool whole;        /* it builds RLX_SCHEDULE_WHOLE: equal blocks that together fit a slot */
-    bool rank_order;   /* it reduces left to right and rounds once, as reproducible mode needs */
-    bool two_levels;   /* unless forced, it is only for several nodes, some with several ranks */
-    bool relays;       /* it needs equal blocks; unless forced, it is only for cabled nodes */
-    int max_ranks;     /* 0: any number */
-    rlx_kernel kernel; /* the dedicated one for its smallest calls, if it has any */
+    bool whole;           /* it builds RLX_SCHEDULE_WHOLE: equal blocks that together fit a slot */
+    bool rank_order;      /* it reduces left to right and rounds once, as reproducible mode needs */
+    bool two_levels;      /* unless forced, it is only for several nodes, some with several ranks */
+    bool relays;          /* it needs equal blocks; unless forced, it is only for cabled nodes */
+    bool for_large_nodes; /* unless forced, it is only for the CPUs of one node with many ranks */
+    int max_ranks;        /* 0: any number */
+    rlx_kernel kernel;    /* the dedicated one for its smallest calls, if it has any */
 } rlx_variant;
 
 typedef struct {

@@ -6,7 +6,9 @@
 #include <string.h>
 
 /* Among equal estimates, the earlier one is chosen. */
-#define ALGORITHMS(X) X(oneshot) X(direct) X(ring) X(tree) X(halving) X(hierarchical) X(relay)
+#define ALGORITHMS(X)                                                                              \
+    X(oneshot)                                                                                     \
+    X(direct) X(ring) X(tree) X(halving) X(hierarchical) X(relay) X(leaders) X(multilevel)
 
 #define X(name) extern const rlx_algorithm rlx_##name;
 ALGORITHMS(X)

@@ -70,6 +70,10 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
  * slots take their own room in its caches. */
 #define SCATTER 0.08
 
+/* What a byte costs more if it comes from a core with another last-level cache; measured between
+ * AMD's chiplets. */
+#define OTHER_CACHE 0.8
+
 /* The share that a rank loses for each connection beyond a few, where all pairs exchange. */
 #define CONNECTIONS 0.15
 #define FEW_LINKS 4
@@ -218,8 +222,10 @@ static double busiest_rank(const estimate *e)
     const rlx_load *load = e->load;
     const double connections = load->all_pairs ? fmin(load->net_peers, MANY_LINKS) : 0;
     const double strain = 1 + CONNECTIONS * fmax(0, connections - FEW_LINKS);
+    const double far_bytes =
+        e->topology->layout.has_several_caches ? load->bytes - load->near_bytes : 0;
     return handling(e, (rlx_sends){load->messages, load->bytes}, load->net_messages, strain) +
-           load->reduced * e->prices.reduced_byte;
+           far_bytes * OTHER_CACHE * e->prices.local.byte + load->reduced * e->prices.reduced_byte;
 }
 
 /* Where ranks take turns on the cores, all their work counts, and not only the busiest one's. */

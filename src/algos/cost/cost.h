@@ -85,6 +85,7 @@ typedef struct {
     double widest;       /* where hops differ in what they carry, the most */
     double messages;     /* chunks that the busiest rank sends or receives */
     double bytes;        /* and their size together */
+    double near_bytes;   /* of those, what is known to stay within a last-level cache */
     double peers;        /* on its node, that it sends to or else receives from; 0 counts as 1 */
     double net_messages; /* the most that one rank sends to and receives from other nodes */
     double net_peers;    /* nodes that the busiest one sends to at once */

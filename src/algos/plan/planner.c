@@ -33,8 +33,11 @@ static bool applies(const rlx_variant *variant, const rlx_topology *topology,
 
 /* Where there is only one level, a two-level algorithm is a copy of another. Without cables,
  * relaying only adds hops. */
-static bool competes(const rlx_variant *variant, rlx_problem p)
+static bool competes(const rlx_variant *variant, const rlx_topology *topology, rlx_problem p)
 {
+    if (variant->for_large_nodes)
+        return topology->fabric == RLX_FABRIC_HOST && p.nodes == 1 &&
+               (p.n > RLX_MAX_ENDS || p.layout->has_several_caches);
     return (!variant->two_levels || (p.nodes > 1 && p.most > 1)) && (!variant->relays || p.cabled);
 }
 
@@ -75,7 +78,8 @@ int rlx_planner_choose(const rlx_topology *topology, const rlx_settings *setting
             rlx_filter_for(settings->algo, call->collective, algorithm->name);
         times[count] = -1;
         if (!applies(variant, topology, settings, call, total) ||
-            !(filter == RLX_FILTER_NAMED || algorithm == measured || competes(variant, problem)))
+            !(filter == RLX_FILTER_NAMED || algorithm == measured ||
+              competes(variant, topology, problem)))
             continue;
         times[count] = estimate(variant, topology, problem,
                                 chunking_for_kernel(variant, topology, kind, total).kernel);

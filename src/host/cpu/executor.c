@@ -377,15 +377,19 @@ rlx_ringers rlx_executor_find_missing(const rlx_executor *x, const rlx_cpu_task 
         RLX_WALK_MOVE)
         return 0;
 
-    const rlx_step *step = &rlx_schedule_steps(s)[at.step];
-    const rlx_end *src = rlx_step_ends(s, step);
+    /* A step that was too wide goes on in the next ones. */
     rlx_ringers missing = 0;
-    for (unsigned i = 0; i < step->nsrc && !step->remote; i++) {
-        bool by_ref;
-        const rlx_host_link *link =
-            rlx_end_is_link(src[i]) ? &x->links.in[rlx_end_link(src[i])] : NULL;
-        if (link && !rlx_link_peek(link, &by_ref))
-            missing |= rlx_ringer(link->local_rank);
+    for (const rlx_step *step = &rlx_schedule_steps(s)[at.step]; !step->remote; step++) {
+        const rlx_end *src = rlx_step_ends(s, step);
+        for (unsigned i = 0; i < step->nsrc; i++) {
+            bool by_ref;
+            const rlx_host_link *link =
+                rlx_end_is_link(src[i]) ? &x->links.in[rlx_end_link(src[i])] : NULL;
+            if (link && !rlx_link_peek(link, &by_ref))
+                missing |= rlx_ringer(link->local_rank);
+        }
+        if (!(step->flags & RLX_STEP_WIDE_DST))
+            break;
     }
     return missing;
 }

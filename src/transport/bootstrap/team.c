@@ -168,11 +168,17 @@ static rlxResult_t agree_on_routes(rlx_team *team, rlx_bootstrap *b, const rank_
                                    so_far == rlxSuccess ? make_routes(team, NULL) : so_far);
 
     int *parts;
+    rlx_domains *domains = NULL;
+    const rlx_placement *p = &team->placement;
     RLX_TRY(rlx_bootstrap_agree(b, "listing the ranks", so_far));
-    RLX_TRY(
-        rlx_bootstrap_allgather(b, team->placement.parts, sizeof team->placement.parts, &parts));
-    const rlxResult_t result = make_routes(team, parts);
+    RLX_TRY(rlx_bootstrap_allgather(b, p->parts, sizeof p->parts, &parts));
+    rlxResult_t result = rlx_bootstrap_allgather(b, p->domains, sizeof p->domains, &domains);
+    if (result == rlxSuccess)
+        result = make_routes(team, parts);
+    if (result == rlxSuccess)
+        rlx_layout_set_domains(&team->routes[rlxMemHost], (const rlx_domains *)domains);
     free(parts);
+    free(domains);
     return rlx_bootstrap_agree(b, "ordering the ranks", result);
 }
 

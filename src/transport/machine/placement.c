@@ -22,7 +22,7 @@ bool rlx_affinity_is_narrow(const rlx_affinity *at)
 rlx_placement rlx_placement_anywhere(const rlx_affinity *at)
 {
     return (rlx_placement){
-        {RLX_NO_PART, RLX_NO_PART}, {RLX_ANY_NUMA, RLX_ANY_NUMA}, .proxy_cores = at->cores};
+        {RLX_NO_PART, RLX_NO_PART}, .numa = {RLX_ANY_NUMA, RLX_ANY_NUMA}, .proxy_cores = at->cores};
 }
 
 /* The part that has the rank's GPU, or else its cores. */
@@ -37,6 +37,10 @@ void rlx_placement_locate(rlx_placement *p, const rlx_machine *m, const rlx_affi
     p->parts[rlxMemHost] = rlx_machine_find_cores(m, &at->cores);
     p->parts[rlxMemDevice] = find_part(m, at);
     p->binds = m->is_real;
+    for (int i = 0, part = p->parts[rlxMemHost]; i < RLX_DOMAINS && part != RLX_NO_PART; i++) {
+        p->domains[i] = part;
+        part = m->parts.at[part].parent;
+    }
 
     const rlx_part *of_cores = rlx_machine_home(m, p->parts[rlxMemHost]),
                    *of_gpu = rlx_machine_home(m, p->parts[rlxMemDevice]);

@@ -3,6 +3,7 @@
  * lock. */
 #pragma once
 
+#include "base/layout.h"
 #include "transport/machine/machine.h"
 
 /* Where a rank runs. */
@@ -14,6 +15,7 @@ typedef struct {
 /* The arrays are by rlxMemKind_t: for the rank's cores, and for its GPU. */
 typedef struct {
     int parts[2];
+    rlx_domains domains; /* the part that has its cores, and those around that */
     int numa[2];
     bool binds;                      /* those NUMA nodes exist */
     cpu_set_t proxy_cores;           /* of the rank's own, those near its GPU; or else all */

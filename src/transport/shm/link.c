@@ -59,6 +59,7 @@ rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
         return rlxSuccess;
 
     links->depth = geometry->depth;
+    links->is_for_a_pair = n <= 2;
     links->ringer = rlx_ringer(node->local_rank);
     /* A schedule needs two batches of slots. Where there are twice as many, a quarter can wait. */
     if (!for_service && geometry->depth >= 4 * rlx_geometry_batch(geometry))
@@ -92,11 +93,12 @@ rlxResult_t rlx_host_links_open(rlx_host_links *links, const rlx_node *node,
 }
 
 /* Moving to huge pages takes about a millisecond and commits the whole link, so it is for one that
- * has been round a few times. If the other end is at it too, one of them fails, hence two tries. */
+ * has been round a few times. If the other end is at it too, one of them fails, hence two tries.
+ * Among more than two ranks a huge page would also commit other pairs' links. */
 void rlx_link_count_copied(const rlx_host_links *links, rlx_host_link *link, size_t bytes)
 {
     const uint64_t period = 2 * link_bytes(links), before = link->copied;
-    if (before >= 2 * period)
+    if (!links->is_for_a_pair || before >= 2 * period)
         return;
     link->copied += bytes;
     if (link->copied / period != before / period)

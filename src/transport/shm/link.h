@@ -77,6 +77,7 @@ typedef struct {
     unsigned swap_buffers; /* that each rank of a pair starts with, in each class */
     uint64_t depth;
     uint64_t credit_mask; /* the receiver shows its credit when these bits of it are 0 */
+    bool is_for_a_pair;   /* the node has no third rank */
     rlx_ringers ringer;   /* this rank */
     rlx_segment *segment;
     /* By region of the heap and local rank: what to add to that rank's address to get ours. */

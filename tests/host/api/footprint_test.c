@@ -1,57 +1,62 @@
-/* With 8 local ranks, a communicator costs each under 32 MiB of host memory, however it is used. */
+/* A communicator adds under 32 MiB to a rank's resident memory, however many ranks share a node. */
 #include "support/process.h"
+#include "support/runner.h"
 
-enum { RANKS = 8, MIB = 1 << 20, LIMIT_MIB = 32 };
-enum { BLOCK = 2 * MIB, BYTES = RANKS * BLOCK };
-
-static double resident_mib(void)
-{
-    const long kib = status_kib("VmRSS:");
-    CHECK(kib > 0);
-    return (double)kib / 1024;
-}
+enum { LIMIT_MIB = 32, BYTES = 8 << 20 };
 
 /* All ranks share the buffers, whose contents do not matter. This goes round every link. */
-static void use(rlxComm_t *comms, const char *in, char *out)
+static void use(rlxComm_t comm, int nranks, const char *in, char *out)
 {
-    rlxGroupStart();
-    for (int rank = 0; rank < RANKS; rank++) {
-        rlxAllReduce(in, out, BYTES, rlxUint8, rlxSum, comms[rank], RLX_STREAM_HOST);
-        rlxAlltoAll(in, out, BLOCK, rlxUint8, comms[rank], RLX_STREAM_HOST);
-        for (int peer = 0; peer < RANKS; peer++) {
-            rlxSend(in, BLOCK, rlxUint8, peer, comms[rank], RLX_STREAM_HOST);
-            rlxRecv(out, BLOCK, rlxUint8, peer, comms[rank], RLX_STREAM_HOST);
+    const size_t block = BYTES / nranks;
+    for (int i = 0; i < 2; i++) {
+        rlxGroupStart();
+        rlxAlltoAll(in, out, block, rlxUint8, comm, RLX_STREAM_HOST);
+        rlxAllReduce(in, out, BYTES / 4, rlxUint8, rlxSum, comm, RLX_STREAM_HOST);
+        for (int peer = 0; peer < nranks; peer++) {
+            rlxSend(in, block, rlxUint8, peer, comm, RLX_STREAM_HOST);
+            rlxRecv(out, block, rlxUint8, peer, comm, RLX_STREAM_HOST);
         }
+        CHECK(rlxGroupEnd() == rlxSuccess);
     }
-    CHECK(rlxGroupEnd() == rlxSuccess);
 }
 
-int main(void)
+static void measure(int nranks)
 {
     char *in = shared_memory(BYTES), *out = shared_memory(BYTES);
+    long *grown_kib = shared_memory(nranks * sizeof(long)), most = 0;
+    pid_t *pids = calloc(nranks, sizeof *pids);
     rlxConfig_t config = RLX_CONFIG_INITIALIZER;
-    rlxComm_t comms[RANKS];
     rlxUniqueId id;
-
-    memset(in, 1, BYTES);
-    memset(out, 1, BYTES);
     config.device = RLX_DEVICE_NONE;
-    config.zeroCopy = 0;
     config.algo = "tree"; /* it alone uses the twin links */
 
-    const double before = resident_mib();
-    CHECK(rlxGetUniqueId(&id) == rlxSuccess);
-    rlxGroupStart();
-    for (int rank = 0; rank < RANKS; rank++)
-        rlxCommInitRankConfig(&comms[rank], RANKS, id, rank, &config);
-    CHECK(rlxGroupEnd() == rlxSuccess);
-    const double after_init = (resident_mib() - before) / RANKS;
-    use(comms, in, out);
-    const double after_use = (resident_mib() - before) / RANKS;
-
-    printf("MiB a rank: %.1f after init, %.1f after use\n", after_init, after_use);
-    CHECK(after_use > after_init && after_use < LIMIT_MIB);
-    for (int rank = 0; rank < RANKS; rank++)
-        CHECK(rlxCommDestroy(comms[rank]) == rlxSuccess);
-    return 0;
+    CHECK(pids && rlxGetUniqueId(&id) == rlxSuccess);
+    for (int rank = 0; rank < nranks; rank++) {
+        if ((pids[rank] = spawn()))
+            continue;
+        rlxComm_t comm;
+        memset(in, 1, BYTES);
+        memset(out, 1, BYTES);
+        const long before = status_kib("VmRSS:");
+        CHECK(rlxCommInitRankConfig(&comm, nranks, id, rank, &config) == rlxSuccess);
+        use(comm, nranks, in, out);
+        grown_kib[rank] = status_kib("VmRSS:") - before;
+        CHECK(rlxCommDestroy(comm) == rlxSuccess);
+        _exit(0);
+    }
+    for (int rank = 0; rank < nranks; rank++) {
+        CHECK(reap(pids[rank]) == 0);
+        most = grown_kib[rank] > most ? grown_kib[rank] : most;
+    }
+    free(pids);
+    printf("%d ranks: at most %.1f MiB each\n", nranks, (double)most / 1024);
+    CHECK(most > 0 && most < LIMIT_MIB * 1024L);
 }
+
+TEST(with_few_ranks)
+{
+    for (int nranks = 2; nranks <= 16; nranks += nranks / 2)
+        measure(nranks);
+}
+
+TEST(with_128_ranks, .labels = "heavy long") { measure(128); }

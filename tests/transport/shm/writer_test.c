@@ -1,5 +1,5 @@
-/* Streaming stores are chosen by timing and by the size of the cache, so only a test from inside
- * can be sure to meet them. */
+/* The way in which a slice crosses is chosen by timing and by the size of the cache, so only a test
+ * from inside can be sure to meet each. */
 #include "host/api/comm.h"
 #include "support/runner.h"
 
@@ -14,8 +14,10 @@ enum { TO_SLOTS = 1, TO_OUTPUT = 2 };
 static void force_streaming(rlxComm_t comm, int where)
 {
     comm->engine.executor.cache_bytes = where & TO_OUTPUT ? 0 : UINT64_MAX;
-    for (int i = 0; where & TO_SLOTS && i < RANKS * RLX_LINK_CLASSES; i++)
-        comm->engine.executor.links.out[i].writer.votes = 1 << 20;
+    for (int i = 0; where & TO_SLOTS && i < RANKS * RLX_LINK_CLASSES; i++) {
+        rlx_writer *writer = &comm->engine.executor.links.out[i].writer;
+        writer->votes_for_streaming = writer->votes_against_swapping = INT8_MAX;
+    }
 }
 
 static int count_wrong(const char *algorithm, int where, rlxComm_t *comms)
@@ -64,4 +66,38 @@ TEST(streaming_stores_give_every_algorithm_its_result)
             CHECK(count_wrong(algorithm, where, comms) == 0);
     }
     CHECK(index > 0);
+}
+
+/* What a link settles on if each way costs so much to write and to read. */
+static rlx_way settle(const float *writes, const float *reads, rlx_slice_options options)
+{
+    rlx_writer writer = {0};
+    rlx_read_costs costs;
+    for (int way = 0; way < RLX_WAYS; way++) {
+        writer.write_costs[way] = writes[way];
+        costs.by_way[way] = reads[way];
+    }
+    options.may_be_timed = true;
+    for (int i = 0; i < 900; i++)
+        rlx_writer_choose(&writer, options, &costs);
+    CHECK(!writer.is_timed);
+    return writer.way;
+}
+
+TEST(a_link_takes_the_way_that_costs_both_ends_least)
+{
+    const float chiplets[] = {5, 1.5F, 0.8F, 0}, one_cache[] = {1, 2, 2, 0};
+    const float fresh[] = {3, 2.5F, 3, 3}, unchanged[] = {3, 2.5F, 3, 0.4F};
+    const float sockets[] = {6, 2.5F, 6, 6};
+    const rlx_slice_options slots = {0}, swaps = {.can_swap = true},
+                            refs = {.can_swap = true, .can_refer = true};
+
+    CHECK(settle(chiplets, (float[]){3, 3, 3, 3}, swaps) == RLX_WAY_SWAPPED);
+    CHECK(settle(chiplets, fresh, slots) == RLX_WAY_STREAMED);
+    CHECK(settle(chiplets, sockets, swaps) == RLX_WAY_STREAMED);
+    CHECK(settle(one_cache, fresh, swaps) == RLX_WAY_CACHED);
+
+    CHECK(settle(chiplets, unchanged, refs) == RLX_WAY_BY_REF);
+    CHECK(settle(chiplets, fresh, refs) == RLX_WAY_SWAPPED);
+    CHECK(settle(one_cache, fresh, refs) == RLX_WAY_BY_REF);
 }
