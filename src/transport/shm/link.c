@@ -41,6 +41,7 @@ static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node,
         .returned = rlx_first_slot(from, to),
         .first_mapped_region = node->same_process[peer] ? RLX_REGION_PRIVATE : RLX_REGION_HEAP,
         .local_rank = peer,
+ .writer = RLX_NEW_WRITER,
         .swap_buffers = {find_link(links, node, low, high, link_class) + ring_bytes(links),
                          find_link(links, node, high, low, link_class) + ring_bytes(links)},
     };

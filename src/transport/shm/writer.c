@@ -10,12 +10,13 @@
 /* By then the receiver has timed the trial's slices. */
 #define JUDGING_PHASE 16
 
-/* These bound the trials that it takes to change a choice, and the gain that is worth a vote. */
-#define MOST_VOTES 2
-#define MARGIN 1.1F
+/* It takes this many trials in a row to change a choice. */
+#define VOTES 2
+
+/* A swap buffer that is out of use always looks good, so one that has lost stays out for longer. */
+#define VOTES_TO_SWAP_AGAIN 24
 
 /* While a link copies, it cannot tell whether inputs still change. So it forgets that they did. */
-#define FRESH_TRIALS 2
 #define FORGETTING_TRIALS 16
 
 #define SMALLEST_PAGE 4096
@@ -53,6 +54,14 @@ static void copy(bool streamed, void *to, const void *from, size_t bytes)
         memcpy(to, from, bytes);
 }
 
+static void read_every(size_t step, const volatile char *at, size_t bytes)
+{
+    for (size_t i = 0; i < bytes; i += step)
+        (void)at[i];
+    (void)at[bytes - 1];
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
 void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes)
 {
     const bool streamed = writer->way == RLX_WAY_STREAMED;
@@ -63,19 +72,13 @@ void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t byte
     /* Page faults and earlier stores stay out of the time. */
     for (size_t at = 0; at < bytes; at += SMALLEST_PAGE)
         ((volatile char *)to)[at] = ((volatile char *)to)[bytes - 1] = 0;
+    if (writer->way == RLX_WAY_SWAPPED)
+        read_every(64, to, bytes);
     finish_stores();
     const double start = rlx_real_time();
     copy(streamed, to, from, bytes);
     finish_stores();
     writer->write_costs[writer->way] = (float)((rlx_real_time() - start) / (double)bytes);
-}
-
-static void read_every(size_t step, const volatile char *at, size_t bytes)
-{
-    for (size_t i = 0; i < bytes; i += step)
-        (void)at[i];
-    (void)at[bytes - 1];
-    atomic_thread_fence(memory_order_seq_cst);
 }
 
 void rlx_time_reading(rlx_read_costs *reads, rlx_way way, const char *at, size_t bytes)
@@ -87,30 +90,35 @@ void rlx_time_reading(rlx_read_costs *reads, rlx_way way, const char *at, size_t
                           memory_order_relaxed);
 }
 
-/* A count above 0 stands for the challenger. */
-static void vote(int8_t *votes, float challenger, float holder)
+/* A count above 0 means yes. `most` is where it goes then. */
+static void vote(int8_t *votes, bool yes, int most)
 {
-    if (MARGIN * challenger < holder && *votes < MOST_VOTES)
-        ++*votes;
-    if (MARGIN * holder<challenger && * votes> 1 - MOST_VOTES)
+    if (yes && *votes < most)
+        *votes = (int8_t)(*votes < 0 ? *votes + 1 : most);
+    if (!yes && *votes > 1 - VOTES)
         --*votes;
 }
 
 static void judge(rlx_writer *writer, const rlx_read_costs *reads)
 {
-    float read[RLX_WAYS], both[RLX_WAYS];
-    for (int way = 0; way < RLX_WAYS; way++) {
+    const float *write = writer->write_costs;
+    float read[RLX_WAYS];
+    for (int way = 0; way < RLX_WAYS; way++)
         read[way] = atomic_load_explicit(&reads->by_way[way], memory_order_relaxed);
-        both[way] = read[way] + writer->write_costs[way];
-    }
-    const bool streams = both[RLX_WAY_STREAMED] < both[RLX_WAY_CACHED];
-    vote(&writer->votes_for_streaming, both[RLX_WAY_STREAMED], both[RLX_WAY_CACHED]);
-    vote(&writer->votes_against_swapping, both[streams ? RLX_WAY_STREAMED : RLX_WAY_CACHED],
-         both[RLX_WAY_SWAPPED]);
+
+    /* A slot that is out of use is slow to write for any core. So streaming also needs the reader
+     * to find that the sender's cache is hardly nearer than memory. */
+    const bool streams = write[RLX_WAY_CACHED] > 1.5F * write[RLX_WAY_STREAMED] &&
+                         read[RLX_WAY_CACHED] > 0.7F * read[RLX_WAY_STREAMED];
+    const rlx_way slot = streams ? RLX_WAY_STREAMED : RLX_WAY_CACHED;
+    vote(&writer->votes_for_streaming, streams, VOTES);
+    vote(&writer->votes_against_swapping,
+         write[RLX_WAY_SWAPPED] + read[RLX_WAY_SWAPPED] > 1.15F * (write[slot] + read[slot]),
+         VOTES_TO_SWAP_AGAIN);
 
     /* Lines that have not changed since the last call are still in the reader's cache. */
     const bool is_fresh =
-        writer->fresh_inputs >= FRESH_TRIALS || read[RLX_WAY_BY_REF] > read[RLX_WAY_CACHED] / 2;
+        writer->fresh_inputs >= VOTES || read[RLX_WAY_BY_REF] > 0.7F * read[RLX_WAY_CACHED];
     writer->fresh_inputs = is_fresh ? (writer->fresh_inputs + 1) % FORGETTING_TRIALS : 0;
 }
 
@@ -120,7 +128,7 @@ static rlx_way find_best(const rlx_writer *writer, rlx_slice_options options)
                swaps = options.can_swap && writer->votes_against_swapping <= 0;
     /* Streaming and swapping win where it is slow to take lines back. */
     const bool copy_is_faster =
-        writer->fresh_inputs >= FRESH_TRIALS && (streams || (swaps && !options.saves_two_copies));
+        writer->fresh_inputs >= VOTES && (streams || (swaps && !options.saves_two_copies));
     if (options.can_refer && !copy_is_faster)
         return RLX_WAY_BY_REF;
     return swaps ? RLX_WAY_SWAPPED : streams ? RLX_WAY_STREAMED : RLX_WAY_CACHED;

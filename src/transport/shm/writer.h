@@ -32,7 +32,7 @@ typedef struct {
     _Atomic float by_way[RLX_WAYS];
 } rlx_read_costs;
 
-/* All zeros is a new one. A count of votes is that of the last few trials, less those against. */
+/* A count of votes above 0 stands for what the last few trials have favoured. */
 typedef struct {
     uint8_t way;   /* of the slice that is being sent */
     bool is_timed; /* and that slice is part of a trial */
@@ -41,6 +41,8 @@ typedef struct {
     uint8_t fresh_inputs; /* trials since a reference last led to lines that the reader had */
     float write_costs[RLX_WAYS];
 } rlx_writer;
+
+#define RLX_NEW_WRITER {.votes_for_streaming = 0, .votes_against_swapping = -1}
 
 /* What can be done with a slice. */
 typedef struct {

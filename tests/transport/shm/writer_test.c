@@ -71,7 +71,7 @@ TEST(streaming_stores_give_every_algorithm_its_result)
 /* What a link settles on if each way costs so much to write and to read. */
 static rlx_way settle(const float *writes, const float *reads, rlx_slice_options options)
 {
-    rlx_writer writer = {0};
+    rlx_writer writer = RLX_NEW_WRITER;
     rlx_read_costs costs;
     for (int way = 0; way < RLX_WAYS; way++) {
         writer.write_costs[way] = writes[way];
@@ -92,7 +92,8 @@ TEST(a_link_takes_the_way_that_costs_both_ends_least)
     const rlx_slice_options slots = {0}, swaps = {.can_swap = true},
                             refs = {.can_swap = true, .can_refer = true};
 
-    CHECK(settle(chiplets, (float[]){3, 3, 3, 3}, swaps) == RLX_WAY_SWAPPED);
+    CHECK(settle(chiplets, (float[]){1, 3, 1, 1}, slots) == RLX_WAY_CACHED);
+ CHECK(settle(chiplets, fresh, swaps) == RLX_WAY_SWAPPED);
     CHECK(settle(chiplets, fresh, slots) == RLX_WAY_STREAMED);
     CHECK(settle(chiplets, sockets, swaps) == RLX_WAY_STREAMED);
     CHECK(settle(one_cache, fresh, swaps) == RLX_WAY_CACHED);
