@@ -153,7 +153,7 @@ const std::vector<const rlx_layout *> &rings()
 
 using FewRanks = testing::TestWithParam<Variant>;
 using ManyRanks = testing::TestWithParam<Variant>;
-using ThousandRanks = testing::TestWithParam<Variant>;
+using HundredsOfRanks = testing::TestWithParam<Variant>;
 
 TEST_P(FewRanks, Passes) { check_every_form(GetParam(), 1, 24); }
 TEST_P(FewRanks, PassesOnTheDeepestLinks)
@@ -193,22 +193,25 @@ TEST_P(FewRanks, PassesOnCachesAndSockets)
 
 TEST_P(ManyRanks, Passes) { check_every_form(GetParam(), 25, 64, 13); }
 
-TEST_P(ThousandRanks, Passes)
+TEST_P(HundredsOfRanks, Passes)
 {
     const Variant &v = GetParam();
-    const int n = 1000, root = v.has_root() ? 617 : 0;
+    // Steps grow with the square of the ranks, except in the few algorithms that have one chunk or
+    // two.
+    const bool has_few_chunks = build(v.algorithm, v.collective, even(1, 3), 0)[0]->nchunks <= 2;
+    const int n = has_few_chunks ? 1000 : 300, root = v.has_root() ? 217 : 0;
     rlx_check check = v.check(n, root, 2, v.has_in_place(), true);
     // The checker's time and memory grow with ranks * chunks * slices.
-    const Schedules schedules = build(v.algorithm, v.collective, round_robin(n, 111), root);
+    const Schedules schedules = build(v.algorithm, v.collective, round_robin(n, n / 9), root);
     ASSERT_TRUE(schedules[0]);
-    if (schedules[0]->nchunks > 2)
+    if (!has_few_chunks)
         check.slices = 1;
     EXPECT_EQ(fault(check, schedules), "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Quick, FewRanks, testing::ValuesIn(variants_for(1)), name_of);
 INSTANTIATE_TEST_SUITE_P(Heavy, ManyRanks, testing::ValuesIn(variants_for(25)), name_of);
-INSTANTIATE_TEST_SUITE_P(Heavy, ThousandRanks, testing::ValuesIn(variants_for(1000)), name_of);
+INSTANTIATE_TEST_SUITE_P(Heavy, HundredsOfRanks, testing::ValuesIn(variants_for(1000)), name_of);
 
 // Calls `visit(rank, step, its ends)` for every step of every rank.
 template <typename Visit> void for_each_step(const Schedules &schedules, const Visit &visit)

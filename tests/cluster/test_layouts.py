@@ -4,6 +4,8 @@ Each network meets each layout once, with programs and memories taking turns. TE
 runs every combination, which takes minutes.
 """
 
+# Labels: heavy long
+
 import itertools
 import os
 import re

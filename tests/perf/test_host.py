@@ -103,6 +103,14 @@ class HostTest(ProgramTest):
                 self.assertIn("# Times include overwriting", result.out)
                 self.assertIn("# plain / rlx, out-of-place: minimum", result.out)
 
+    def test_baselines(self):
+        for rival, flags in [("bare", "--ranks 2 --mem symmetric-host"), ("pipes", "--ranks 3")]:
+            with self.subTest(rival):
+                result = perf("all_reduce", f"{flags} -b 4 -e 4K -f 1024 --compare {rival}")
+                self.assertEqual([row.size for row in self.right(result)], [4, 4096])
+                self.assertIn(f"# {rival} / rlx, out-of-place: minimum", result.out)
+        self.refused(perf("all_reduce", "--ranks 2 -b 8K -e 8K --compare pipes"), "up to 4096")
+
     def test_sizes(self):
         for flags, sizes in [
             ("-b 1K -e 3K -i 1024", [1024, 2048, 3072]),

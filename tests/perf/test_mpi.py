@@ -1,6 +1,6 @@
 """The benchmarks under mpirun."""
 
-# Labels: heavy
+# Labels: heavy long
 
 import json
 import math

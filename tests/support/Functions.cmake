@@ -91,6 +91,7 @@ function(rlx_discover_tests prefix)
   cmake_parse_arguments(PARSE_ARGV 1 arg TSAN TIMEOUT "COMMAND;LAUNCHER;LABELS;MAY_HAVE;ENV")
   rlx_read_test_options()
   list(TRANSFORM arg_COMMAND REPLACE .+ "$<TARGET_FILE:${program}>" AT 0)
+  list(PREPEND arg_COMMAND ${CMAKE_CROSSCOMPILING_EMULATOR})
   set(script ${CMAKE_CURRENT_BINARY_DIR}/${program}.${prefix}.cmake)
   file(GENERATE OUTPUT ${script} CONTENT
        "include([=[${CMAKE_CURRENT_FUNCTION_LIST_DIR}/Discover.cmake]=])

@@ -2,4 +2,8 @@
 #define VECTOR_BYTES 16
 #include "host/reduce/loops.h"
 
+#ifdef __aarch64__
+const rlx_reduce_loops rlx_reduce_portable = ALL_LOOPS("neon");
+#else
 const rlx_reduce_loops rlx_reduce_portable = ALL_LOOPS("portable");
+#endif

@@ -1,6 +1,6 @@
 """Jobs on machines that hwloc makes up. machine_test.c describes two_sockets.xml."""
 
-# Labels: heavy
+# Labels: heavy long
 
 import os
 import re

@@ -138,9 +138,11 @@ NETWORK_JOB_TEST(send_ends_though_a_child_holds_the_sockets, 2, BY_QUICK_EXIT, .
 
 JOB_TEST(reference_is_never_released, 2, BY_QUICK_EXIT, .printed = "")
 {
-    const int *symmetric = allocate_zeros(1024, sizeof(int));
+    enum { COUNT = 1 << 16 }; /* more than the slices that a link's first trial copies */
+    const int *symmetric = allocate_zeros(COUNT, sizeof(int));
     if (rank == 0 && !on_network)
-        CHECK(fails(rlxSend(symmetric, 1024, rlxInt, 1, comm, HOST), rlxRemoteError, 1, "rlxSend"));
+        CHECK(
+            fails(rlxSend(symmetric, COUNT, rlxInt, 1, comm, HOST), rlxRemoteError, 1, "rlxSend"));
 }
 
 JOB_TEST(late_rank_does_not_hide_one_that_left, 3, BY_QUICK_EXIT, .printed = "rank 1")
