@@ -33,5 +33,9 @@ install(FILES ${PROJECT_BINARY_DIR}/rlx.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/p
         COMPONENT development)
 
 if(PROJECT_IS_TOP_LEVEL)
+  # A tarball has no other place to name the optional dependencies.
+  install(FILES README.md CHANGELOG.md TYPE DOC COMPONENT development)
+  install(DIRECTORY docs TYPE DOC COMPONENT development)
+  include(${CMAKE_CURRENT_LIST_DIR}/ManPages.cmake)
   include(${CMAKE_CURRENT_LIST_DIR}/Packages.cmake)
 endif()

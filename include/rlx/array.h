@@ -44,20 +44,26 @@ RLX_API rlxResult_t rlxArrayDestroy(rlxArray_t array);
  * <rlx/rma.h> work on it. */
 RLX_API rlxResult_t rlxArrayLocal(void **ptr, size_t *count, rlxArray_t array);
 
-/** Where an element lives. */
+/** Give the rank that owns the element at `index`, and its offset there. */
 RLX_API rlxResult_t rlxArrayLocate(int *rank, size_t *offset, size_t index, rlxArray_t array);
 
 /* Put and get. The elements from `index` on may lie on any number of ranks. */
 
+/** Copy `count` elements from `src` into the array, from `index` on. */
 RLX_API rlxResult_t rlxArrayPut(size_t index, const void *src, size_t count, rlxArray_t array,
                                 rlxStream_t stream);
+
+/** Copy `count` elements of the array, from `index` on, to `dst`. */
 RLX_API rlxResult_t rlxArrayGet(void *dst, size_t index, size_t count, rlxArray_t array,
                                 rlxStream_t stream);
 
-/* The same within the elements that `rank` owns. */
+/* Put and get within the elements that one rank owns. */
 
+/** Copy `count` elements from `src` into the part that `rank` owns, from `offset` on. */
 RLX_API rlxResult_t rlxArrayPutAt(int rank, size_t offset, const void *src, size_t count,
                                   rlxArray_t array, rlxStream_t stream);
+
+/** Copy `count` elements of the part that `rank` owns, from `offset` on, to `dst`. */
 RLX_API rlxResult_t rlxArrayGetAt(void *dst, int rank, size_t offset, size_t count,
                                   rlxArray_t array, rlxStream_t stream);
 

@@ -26,6 +26,7 @@ typedef struct {
     int multiprocessors;
 } rlxDeviceInfo_t;
 
+/** Describe the GPU that has the CUDA ordinal `device`. */
 RLX_API rlxResult_t rlxGetDeviceInfo(int device, rlxDeviceInfo_t *info);
 
 /** What the machine's topology suggests for a rank. */
@@ -58,6 +59,7 @@ typedef struct {
     char accepts[128];
 } rlxSettingInfo_t;
 
+/** The number of settings, which are numbered from 0. */
 RLX_API rlxResult_t rlxGetSettingCount(int *count);
 
 /** @retval rlxInvalidArgument `index` is out of range, or the variable has a bad value; in the
@@ -95,7 +97,7 @@ typedef enum {
     rlxMaxCollective = INT_MAX
 } rlxCollective_t;
 
-/** "allreduce", "reducescatter" and so on; NULL past the last. */
+/** A collective's name, such as "allreduce" or "reducescatter"; NULL past the last. */
 RLX_API const char *rlxGetCollectiveName(rlxCollective_t collective);
 
 /** The name of a collective's algorithm number `index`, as RLX_ALGO takes it; NULL past the last.
@@ -136,6 +138,8 @@ typedef struct {
     const char *ringLink, *slowestLink;
 } rlxGpuPaths_t;
 
+/** Describe the links between `comm`'s GPUs, and say whether it uses multicast and GPUDirect RDMA.
+ */
 RLX_API rlxResult_t rlxCommGetGpuPaths(rlxComm_t comm, rlxGpuPaths_t *paths);
 
 /** What this rank has exchanged with one peer on one kind of memory, since init. */

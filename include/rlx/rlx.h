@@ -32,7 +32,7 @@ extern "C" {
 #endif
 
 #define RLX_MAJOR 0
-#define RLX_MINOR 1
+#define RLX_MINOR 2
 #define RLX_PATCH 0
 #define RLX_VERSION(major, minor, patch) (10000 * (major) + 100 * (minor) + (patch))
 #define RLX_VERSION_CODE RLX_VERSION(RLX_MAJOR, RLX_MINOR, RLX_PATCH)
@@ -201,6 +201,7 @@ typedef enum {
     rlxMaxCommMemStat = INT_MAX
 } rlxCommMemStat_t;
 
+/** Give one figure of the device memory that `comm` holds on this rank. */
 RLX_API rlxResult_t rlxCommMemStats(rlxComm_t comm, rlxCommMemStat_t stat, uint64_t *value);
 
 /** The ranks that are known to have ended without rlxCommDestroy(), to be cut off or aborted, or to
@@ -217,7 +218,10 @@ RLX_API rlxResult_t rlxCommSetTimeout(rlxComm_t comm, double seconds);
  * failure until a call needs that rank. Safe from any thread. */
 RLX_API rlxResult_t rlxCommGetAsyncError(rlxComm_t comm, rlxResult_t *error);
 
+/** The number of ranks in `comm`. */
 RLX_API rlxResult_t rlxCommCount(rlxComm_t comm, int *nranks);
+
+/** This rank's number in `comm`, from 0 up. */
 RLX_API rlxResult_t rlxCommUserRank(rlxComm_t comm, int *rank);
 
 /** The CUDA ordinal that `comm` is bound to, or RLX_DEVICE_NONE. */
@@ -244,7 +248,7 @@ typedef enum {
 RLX_API rlxResult_t rlxRedOpCreatePreMulSum(rlxRedOp_t *op, void *scalar, rlxDataType_t type,
                                             rlxScalarResidence_t residence, rlxComm_t comm);
 
-/** Allowed as soon as the last call that was given `op` has returned. */
+/** Free an operator. That is allowed as soon as the last call that was given `op` has returned. */
 RLX_API rlxResult_t rlxRedOpDestroy(rlxRedOp_t op, rlxComm_t comm);
 
 /* Collectives. Counts are in elements. Buffers need only their element's alignment, and may be NULL
@@ -264,7 +268,7 @@ RLX_API rlxResult_t rlxReduce(const void *send, void *recv, size_t count, rlxDat
 RLX_API rlxResult_t rlxBroadcast(const void *send, void *recv, size_t count, rlxDataType_t type,
                                  int root, rlxComm_t comm, rlxStream_t stream);
 
-/** rlxBroadcast() in place. */
+/** Copy the root's `buffer` to every rank's, as rlxBroadcast() does in place. */
 RLX_API rlxResult_t rlxBcast(void *buffer, size_t count, rlxDataType_t type, int root,
                              rlxComm_t comm, rlxStream_t stream);
 
@@ -301,29 +305,33 @@ RLX_API rlxResult_t rlxBarrier(rlxComm_t comm, rlxStream_t stream);
  * that are received must not overlap. The arrays are host memory and are read before the call
  * returns. In place, the single buffer is the rank's own block of the other. */
 
-/** There is no in-place form. */
+/** Send block j of `send` to rank j, and receive block i of `recv` from rank i. There is no
+ * in-place form. */
 RLX_API rlxResult_t rlxAlltoAllv(const void *send, const size_t *sendcounts,
                                  const size_t *senddispls, void *recv, const size_t *recvcounts,
                                  const size_t *recvdispls, rlxDataType_t type, rlxComm_t comm,
                                  rlxStream_t stream);
 
-/** All ranks pass equal `recvcounts`. */
+/** Give every rank each rank's block. All ranks pass equal `recvcounts`. */
 RLX_API rlxResult_t rlxAllGatherv(const void *send, size_t sendcount, void *recv,
                                   const size_t *recvcounts, const size_t *recvdispls,
                                   rlxDataType_t type, rlxComm_t comm, rlxStream_t stream);
 
-/** All ranks pass equal `sendcounts`. */
+/** Combine every rank's `send`, and give rank i block i of the result. All ranks pass equal
+ * `sendcounts`. */
 RLX_API rlxResult_t rlxReduceScatterv(const void *send, const size_t *sendcounts,
                                       const size_t *senddispls, void *recv, size_t recvcount,
                                       rlxDataType_t type, rlxRedOp_t op, rlxComm_t comm,
                                       rlxStream_t stream);
 
-/** Only the root's `recv`, `recvcounts` and `recvdispls` are used. */
+/** Give the root each rank's block. Only the root's `recv`, `recvcounts` and `recvdispls` are used.
+ */
 RLX_API rlxResult_t rlxGatherv(const void *send, size_t sendcount, void *recv,
                                const size_t *recvcounts, const size_t *recvdispls,
                                rlxDataType_t type, int root, rlxComm_t comm, rlxStream_t stream);
 
-/** Only the root's `send`, `sendcounts` and `senddispls` are used. */
+/** Give rank i block i of the root's `send`. Only the root's `send`, `sendcounts` and `senddispls`
+ * are used. */
 RLX_API rlxResult_t rlxScatterv(const void *send, const size_t *sendcounts,
                                 const size_t *senddispls, void *recv, size_t recvcount,
                                 rlxDataType_t type, int root, rlxComm_t comm, rlxStream_t stream);
@@ -332,8 +340,11 @@ RLX_API rlxResult_t rlxScatterv(const void *send, const size_t *sendcounts,
  * agree with them in count and type. A send may wait for its receive, so calls that depend on each
  * other belong in one group. A send to oneself needs its receive in the same group. */
 
+/** Send `count` elements to `peer`, which takes them with rlxRecv(). */
 RLX_API rlxResult_t rlxSend(const void *send, size_t count, rlxDataType_t type, int peer,
                             rlxComm_t comm, rlxStream_t stream);
+
+/** Receive `count` elements that `peer` sends with rlxSend(). */
 RLX_API rlxResult_t rlxRecv(void *recv, size_t count, rlxDataType_t type, int peer, rlxComm_t comm,
                             rlxStream_t stream);
 
@@ -387,7 +398,8 @@ RLX_API rlxResult_t rlxGroupEndAsync(rlxWork_t *work);
  * @return rlxInProgress, with a handle in `*work`; or else the result, and `*work` is NULL. */
 RLX_API rlxResult_t rlxGroupEndWait(rlxWork_t *work, double seconds);
 
-/** @return rlxInProgress, or else the work's result. */
+/** Tell whether the work has finished, without waiting.
+ * @return rlxInProgress, or else the work's result. */
 RLX_API rlxResult_t rlxWorkTest(rlxWork_t work);
 
 /** Wait at most `seconds` for the work; RLX_TIMEOUT applies too, and fails it.
@@ -425,13 +437,15 @@ RLX_API rlxResult_t rlxSymFree(void *ptr, rlxComm_t comm);
  * covers rlxSymPeerPointer()'s addresses too. rlxSymFree() still returns the memory for reuse. */
 RLX_API rlxResult_t rlxSymRetain(void **handle, const void *ptr, rlxComm_t comm);
 
-/** NULL is accepted. Safe from any thread. */
+/** Give up a handle from rlxSymRetain(). NULL is accepted. Safe from any thread. */
 RLX_API rlxResult_t rlxSymRelease(void *handle);
 
 /** Allocate memory that suits rlxCommRegister(): on this thread's current CUDA device, or in host
  * memory if there is no GPU or RLX_DEVICE is `none`. On a GPU it is virtual memory where the driver
  * has that, and so takes whole pages of 2 MiB. Freeing it waits for the GPU, as cudaFree does. */
 RLX_API rlxResult_t rlxMemAlloc(void **ptr, size_t bytes);
+
+/** Free memory from rlxMemAlloc(). */
 RLX_API rlxResult_t rlxMemFree(void *ptr);
 
 /** Promise that a buffer stays allocated until it is deregistered. The node's other GPUs then use
@@ -440,6 +454,8 @@ RLX_API rlxResult_t rlxMemFree(void *ptr);
  * These are local calls. Threads of rlx's in the other ranks' processes map and unmap the buffer,
  * and the calls wait a few seconds at most for them. */
 RLX_API rlxResult_t rlxCommRegister(rlxComm_t comm, void *buffer, size_t bytes, void **handle);
+
+/** End a registration that rlxCommRegister() made. */
 RLX_API rlxResult_t rlxCommDeregister(rlxComm_t comm, void *handle);
 
 #ifdef __cplusplus

@@ -35,8 +35,11 @@ extern "C" {
 
 /* Put and get */
 
+/** Copy `bytes` from `src` to the place that `sym` names on `peer`. */
 RLX_API rlxResult_t rlxPut(void *sym, const void *src, size_t bytes, int peer, rlxComm_t comm,
                            rlxStream_t stream);
+
+/** Copy `bytes` to `dst` from the place that `sym` names on `peer`. */
 RLX_API rlxResult_t rlxGet(void *dst, const void *sym, size_t bytes, int peer, rlxComm_t comm,
                            rlxStream_t stream);
 
@@ -74,7 +77,7 @@ RLX_API rlxResult_t rlxSymFromOffset(void **sym, uint64_t offset, rlxMemKind_t k
  * is aligned to 256 bytes, counts toward a limit of RLX_HEAP_SIZE, and goes with `comm`. */
 RLX_API rlxResult_t rlxLocalAlloc(void **ptr, size_t bytes, rlxComm_t comm);
 
-/** NULL is accepted. */
+/** Free memory from rlxLocalAlloc(). NULL is accepted. */
 RLX_API rlxResult_t rlxLocalFree(void *ptr, rlxComm_t comm);
 
 /** The bytes that this rank's calls have put and got, on arrays too, where an update counts as a
@@ -130,6 +133,7 @@ typedef enum {
     rlxMaxAtomicOp = INT_MAX
 } rlxAtomicOp_t;
 
+/** Apply `op` and `value` to the element that `sym` names on `peer`. */
 RLX_API rlxResult_t rlxAtomic(void *sym, uint64_t value, void *old, rlxDataType_t type,
                               rlxAtomicOp_t op, int peer, rlxComm_t comm, rlxStream_t stream);
 
@@ -153,16 +157,23 @@ typedef struct {
     uint64_t opaque[2];
 } rlxLocalHandle_t;
 
-/** `ptr` is what rlxLocalAlloc() gave. */
+/** Make the handle by which other ranks reach `ptr`, which rlxLocalAlloc() gave. */
 RLX_API rlxResult_t rlxLocalGetHandle(rlxLocalHandle_t *handle, const void *ptr, rlxComm_t comm);
 
+/** Copy `bytes` from `src` into the handle's memory, from `offset` on. */
 RLX_API rlxResult_t rlxHandlePut(rlxLocalHandle_t handle, size_t offset, const void *src,
                                  size_t bytes, rlxComm_t comm, rlxStream_t stream);
+
+/** Copy `bytes` of the handle's memory, from `offset` on, to `dst`. */
 RLX_API rlxResult_t rlxHandleGet(void *dst, rlxLocalHandle_t handle, size_t offset, size_t bytes,
                                  rlxComm_t comm, rlxStream_t stream);
+
+/** Do what rlxAtomic() does, at `offset` in the handle's memory. */
 RLX_API rlxResult_t rlxHandleAtomic(rlxLocalHandle_t handle, size_t offset, uint64_t value,
                                     void *old, rlxDataType_t type, rlxAtomicOp_t op, rlxComm_t comm,
                                     rlxStream_t stream);
+
+/** Do what rlxAtomicCompareSwap() does, at `offset` in the handle's memory. */
 RLX_API rlxResult_t rlxHandleCompareSwap(rlxLocalHandle_t handle, size_t offset, uint64_t expected,
                                          uint64_t value, void *old, rlxDataType_t type,
                                          rlxComm_t comm, rlxStream_t stream);

@@ -161,7 +161,7 @@ static PyObject *one_sided_bytes(rlx_py_comm *comm, PyObject *unused)
 bool rlx_py_info_init(PyObject *module)
 {
     static PyMethodDef functions[] = {
-        {"version", version, METH_NOARGS, "version()\n--\n\nThe library's, such as '0.1.0'."},
+        {"version", version, METH_NOARGS, "version()\n--\n\nThe library's, such as '0.2.0'."},
         {"ucx_version", ucx_version, METH_NOARGS,
          "ucx_version()\n--\n\nLoad UCX and give its version, or None without it."},
         {"local_rank", local_rank, METH_NOARGS,

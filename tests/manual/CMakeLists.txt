@@ -1,5 +1,5 @@
 if(RLX_SANITIZE) # the manual's own commands cannot load a sanitized library
-  rlx_claim(left_out test_blocks.py test_text.py)
+  rlx_claim(left_out test_blocks.py test_concepts.py test_text.py)
 endif()
 if(NOT RLX_BUILD_PROGRAMS)
   return()

@@ -17,7 +17,7 @@ from programs import BUILD, NO_GPU, OPEN_MPI, SIMULATED_GPU, loopback_address, r
 NOT_RUN = {
     r"mpirun -H |\bsrun ": "needs a cluster",
     r"^scripts/test-hardware|torchrun .* train\.py": "needs a GPU",
-    r"^scripts/(run|test|compare|coverage)( |$)": "installs packages, and builds again",
+    r"^scripts/(run|test|compare|figures|coverage)( |$)": "installs packages, and builds again",
     r"^(cmake -S|cmake --preset|ctest --preset) ": "the release and sanitizer stages run these",
     r"^(cmake --install|cpack) |pkg-config|PKG_CONFIG_PATH": "project.packages runs these",
     r"^pip |\bpytest |python/benchmarks|RLX_REPLACE_GLOO": "needs the pytorch stage",
@@ -151,7 +151,8 @@ RUNNERS = {"sh": run_shell, "c": compile_c, "tuning": load_tuning}
 
 
 def try_block(block):
-    if block.language not in NOT_CHECKED:
+    """test_concepts.py runs the blocks of that page, which depend on each other."""
+    if block.language not in NOT_CHECKED and block.page != "docs/concepts.md":
         assert block.language in RUNNERS, f"nothing runs the language '{block.language}'"
         with tempfile.TemporaryDirectory() as folder:
             RUNNERS[block.language](block, Path(folder))

@@ -37,6 +37,17 @@ check_tree() {
     "$prefix/bin/all_reduce_perf" --ranks 2 --mem host -b 8 -e 8 -n 1 -w 0
 }
 
+# Each public call has a page of its own, which shows its arguments.
+check_manual() {
+    local name
+    [[ -f $1/share/doc/rlx/docs/installing.md ]] || fail "the manual was not installed"
+    [[ -d $build/man ]] || { echo "There is no Doxygen, and so there are no manual pages." && return; }
+    while read -r name; do
+        grep -q "$name.* (" "$1/share/man/man3/$name.3" || fail "$name has no manual page"
+    done < <(grep -ohP '^RLX_API .*?\Krlx\w+(?=\()|^static inline \w+ \Krlx\w+MPI(?=\()' \
+        "$1"/include/rlx/*.h)
+}
+
 use_by_cmake() {
     "$CMAKE" -S "$work/consumer" -B "$work/consumer/build" -DCMAKE_PREFIX_PATH="$1"
     "$CMAKE" --build "$work/consumer/build"
@@ -56,6 +67,7 @@ check_control_files() {
     local deb name depends library=("$work"/librlx[0-9]*.deb) needs_library
     needs_library="$(dpkg-deb --field "${library[0]}" Package) (= $(dpkg-deb --field "${library[0]}" Version))"
     dpkg-deb --info "${library[0]}" triggers | grep ldconfig
+    dpkg-deb --field "${library[0]}" Recommends Suggests | tr '\n' ' ' | grep 'libssl.*libpmix2'
     for deb in "$work"/*.deb; do
         name=$(dpkg-deb --field "$deb" Package) depends=$(dpkg-deb --field "$deb" Depends)
         echo "$name: $depends"
@@ -86,6 +98,7 @@ rm -r _CPack_Packages
 mkdir tarball
 tar -xf rlx-*.tar.gz --strip-components=1 -C tarball
 check_tree "$work/tarball"
+check_manual "$work/tarball"
 use_by_cmake "$work/tarball"
 use_by_pkg_config "$work/tarball"
 

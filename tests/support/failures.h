@@ -51,24 +51,22 @@ inline rlxResult_t sum(const Rank &r, size_t count)
 
 inline rlxResult_t destroy(Rank &r) { return rlxCommDestroy(std::exchange(r.comm, nullptr)); }
 
-inline testing::AssertionResult has_values(rlxQuantity_t quantity, uint64_t expected,
-                                           uint64_t actual)
-{
-    rlxErrorDetails_t d = {};
-    d.size = sizeof d;
-    rlxGetLastErrorDetails(nullptr, &d);
-    if (d.quantity == quantity && d.expected == expected && d.actual == actual && !d.status)
-        return testing::AssertionSuccess();
-    return testing::AssertionFailure()
-           << "quantity " << d.quantity << ": expected " << d.expected << ", actual " << d.actual;
-}
-
 inline rlxErrorDetails_t details(rlxComm_t comm = nullptr)
 {
     rlxErrorDetails_t d = {};
     d.size = sizeof d;
     ASSERT_OK(rlxGetLastErrorDetails(comm, &d));
     return d;
+}
+
+inline testing::AssertionResult has_values(rlxQuantity_t quantity, uint64_t expected,
+                                           uint64_t actual)
+{
+    const rlxErrorDetails_t d = details();
+    if (d.quantity == quantity && d.expected == expected && d.actual == actual && !d.status)
+        return testing::AssertionSuccess();
+    return testing::AssertionFailure()
+           << "quantity " << d.quantity << ": expected " << d.expected << ", actual " << d.actual;
 }
 
 inline Ranks lost(rlxComm_t comm)
