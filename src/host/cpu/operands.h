@@ -27,6 +27,7 @@ RLX_INLINE rlx_sending rlx_sending_of(const rlx_operation *op, const rlx_step *s
                          .direct_write = rlx_walk_direct_write(op, step, slice),
                          .is_copy = step->nsrc == 1,
                          .is_final = step->flags & RLX_STEP_FINAL,
+                         .is_one_of_many = op->chunking.stride < op->chunking.total,
                          .prefers_ref = is_large || step->ndst > 2};
 }
 

@@ -49,7 +49,8 @@ RLX_INLINE const void *rlx_link_open_source(const rlx_host_links *links, rlx_hos
 typedef struct {
     uint64_t ref, direct_write; /* of rlx_walk_ref() and rlx_walk_direct_write() */
     bool is_copy, is_final;
-    bool prefers_ref; /* whatever the link's trials say */
+    bool is_one_of_many; /* the message has other chunks, so this one's result may come back */
+    bool prefers_ref;    /* whatever the link's trials say */
 } rlx_sending;
 
 /* Returns where to write a slice for a reserved slot, or NULL if it goes by reference. */
@@ -73,7 +74,8 @@ RLX_INLINE void *rlx_link_open_destination(const rlx_host_links *links, rlx_host
     else
         rlx_writer_choose(writer,
                           (rlx_slice_options){s->is_copy && bytes >= RLX_LEAST_STREAMED,
-                                              link->nspare, can_refer, s->direct_write},
+                                              link->nspare, can_refer,
+                                              s->direct_write && s->is_one_of_many},
                           &rlx_link_receiver_state(link)->read_costs);
     if (writer->way == RLX_WAY_BY_REF) {
         link->place = RLX_WITH_SENDER;

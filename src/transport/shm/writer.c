@@ -16,7 +16,8 @@
 /* A swap buffer that is out of use always looks good, so one that has lost stays out for longer. */
 #define VOTES_TO_SWAP_AGAIN 24
 
-/* While a link copies, it cannot tell whether inputs still change. So it forgets that they did. */
+/* While a link copies, it cannot tell whether inputs still change. So now and then it sends
+ * references until the next trial. */
 #define FORGETTING_TRIALS 16
 
 #define SMALLEST_PAGE 4096
@@ -106,11 +107,12 @@ static void judge(rlx_writer *writer, const rlx_read_costs *reads)
     for (int way = 0; way < RLX_WAYS; way++)
         read[way] = atomic_load_explicit(&reads->by_way[way], memory_order_relaxed);
 
-    /* A slot that is out of use is slow to write for any core. So streaming also needs the reader
-     * to find that the sender's cache is hardly nearer than memory. */
-    const bool streams = write[RLX_WAY_CACHED] > 1.5F * write[RLX_WAY_STREAMED] &&
-                         read[RLX_WAY_CACHED] > 0.7F * read[RLX_WAY_STREAMED];
+    /* A slot that is out of use is slow to write for any core, so only the reader can tell that the
+     * two are far apart: the sender's cache is then hardly nearer than memory. */
+    const bool is_far = read[RLX_WAY_CACHED] > 0.7F * read[RLX_WAY_STREAMED];
+    const bool streams = is_far && write[RLX_WAY_CACHED] > 1.5F * write[RLX_WAY_STREAMED];
     const rlx_way slot = streams ? RLX_WAY_STREAMED : RLX_WAY_CACHED;
+    vote(&writer->votes_for_far, is_far, VOTES);
     vote(&writer->votes_for_streaming, streams, VOTES);
     vote(&writer->votes_against_swapping,
          write[RLX_WAY_SWAPPED] + read[RLX_WAY_SWAPPED] > 1.15F * (write[slot] + read[slot]),
@@ -119,7 +121,9 @@ static void judge(rlx_writer *writer, const rlx_read_costs *reads)
     /* Lines that have not changed since the last call are still in the reader's cache. */
     const bool is_fresh =
         writer->fresh_inputs >= VOTES || read[RLX_WAY_BY_REF] > 0.7F * read[RLX_WAY_CACHED];
-    writer->fresh_inputs = is_fresh ? (writer->fresh_inputs + 1) % FORGETTING_TRIALS : 0;
+    writer->fresh_inputs = is_fresh ? writer->fresh_inputs + 1 : 0;
+    if (writer->fresh_inputs == FORGETTING_TRIALS)
+        writer->fresh_inputs = VOTES - 1;
 }
 
 static rlx_way find_best(const rlx_writer *writer, rlx_slice_options options)
@@ -127,8 +131,8 @@ static rlx_way find_best(const rlx_writer *writer, rlx_slice_options options)
     const bool streams = writer->votes_for_streaming > 0,
                swaps = options.can_swap && writer->votes_against_swapping <= 0;
     /* Streaming and swapping win where it is slow to take lines back. */
-    const bool copy_is_faster =
-        writer->fresh_inputs >= VOTES && (streams || (swaps && !options.saves_two_copies));
+    const bool swap_is_faster = swaps && (writer->votes_for_far > 0 || !options.saves_two_copies);
+    const bool copy_is_faster = writer->fresh_inputs >= VOTES && (streams || swap_is_faster);
     if (options.can_refer && !copy_is_faster)
         return RLX_WAY_BY_REF;
     return swaps ? RLX_WAY_SWAPPED : streams ? RLX_WAY_STREAMED : RLX_WAY_CACHED;

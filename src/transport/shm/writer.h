@@ -37,12 +37,15 @@ typedef struct {
     uint8_t way;   /* of the slice that is being sent */
     bool is_timed; /* and that slice is part of a trial */
     uint8_t phase; /* copies since the last trial began */
-    int8_t votes_for_streaming, votes_against_swapping;
+    int8_t votes_for_far, votes_for_streaming, votes_against_swapping;
     uint8_t fresh_inputs; /* trials since a reference last led to lines that the reader had */
     float write_costs[RLX_WAYS];
 } rlx_writer;
 
-#define RLX_NEW_WRITER {.votes_for_streaming = 0, .votes_against_swapping = -1}
+#define RLX_NEW_WRITER                                                                             \
+    {                                                                                              \
+        .votes_for_far = -1, .votes_against_swapping = -1                                          \
+    }
 
 /* What can be done with a slice. */
 typedef struct {

@@ -93,7 +93,7 @@ TEST(a_link_takes_the_way_that_costs_both_ends_least)
                             refs = {.can_swap = true, .can_refer = true};
 
     CHECK(settle(chiplets, (float[]){1, 3, 1, 1}, slots) == RLX_WAY_CACHED);
- CHECK(settle(chiplets, fresh, swaps) == RLX_WAY_SWAPPED);
+    CHECK(settle(chiplets, fresh, swaps) == RLX_WAY_SWAPPED);
     CHECK(settle(chiplets, fresh, slots) == RLX_WAY_STREAMED);
     CHECK(settle(chiplets, sockets, swaps) == RLX_WAY_STREAMED);
     CHECK(settle(one_cache, fresh, swaps) == RLX_WAY_CACHED);
@@ -101,4 +101,10 @@ TEST(a_link_takes_the_way_that_costs_both_ends_least)
     CHECK(settle(chiplets, unchanged, refs) == RLX_WAY_BY_REF);
     CHECK(settle(chiplets, fresh, refs) == RLX_WAY_SWAPPED);
     CHECK(settle(one_cache, fresh, refs) == RLX_WAY_BY_REF);
+
+    const float cold_slots[] = {3, 2.5F, 0.8F, 0}, near[] = {1, 2.5F, 1, 1};
+    const rlx_slice_options direct = {
+        .can_swap = true, .can_refer = true, .saves_two_copies = true};
+    CHECK(settle(cold_slots, fresh, direct) == RLX_WAY_SWAPPED);
+    CHECK(settle(cold_slots, near, direct) == RLX_WAY_BY_REF);
 }
