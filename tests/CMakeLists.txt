@@ -1,5 +1,5 @@
 # Every *_test.c, *_test.cc and test_*.py under this folder is built and run. A folder needs a
-# CMakeLists.txt only for what is special; docs/contributing.md has the rules.
+# CMakeLists.txt only for what is special; docs/dev/contributing.md has the rules.
 include(support/Functions.cmake)
 
 if(RLX_HAVE_CUDA AND CMAKE_CXX_COMPILER)

@@ -1,5 +1,5 @@
 /* How near an all-reduce comes to what one GPU can do, with 2, 4 and 8 ranks in one launch on it.
- * docs/gpu-testing.md explains the figures. */
+ * docs/dev/contributing.md explains the figures. */
 #include "../harness/fail.h"
 #include "../harness/job.h"
 #include "busy.h"

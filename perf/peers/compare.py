@@ -43,7 +43,8 @@ BARE = Case(
     peers=(Peer("bare loop", "openmpi", OPEN_MPI.settings),),
 )
 ROOTED = ["reduce", "broadcast", "gather", "scatter"]
-OTHERS = [*ROOTED, "reduce_scatter", "all_gather", "alltoall", "sendrecv"]
+COPYING = ["all_gather", "alltoall", "sendrecv"]
+OTHERS = [*ROOTED, "reduce_scatter", *COPYING]
 PARTS = {
     "allreduce": [ORDINARY, SYMMETRIC, BARE],
     "rewritten": [
@@ -51,6 +52,9 @@ PARTS = {
         for case in (ORDINARY, SYMMETRIC)
     ],
     "others": [Case(name, MPI, name) for name in OTHERS],
+    "others-rewritten": [
+        Case(f"{name}, input rewritten", f"{MPI} --rewrite", name) for name in COPYING
+    ],
     "shapes": [
         against_plain("bf16", f"{SWEEP} -d bfloat16"),
         against_plain("fp16", f"{SWEEP} -d half"),

@@ -15,7 +15,7 @@ target_link_libraries(chaos PRIVATE chaos_rig)
 add_executable(random_programs random_programs.c program_make.c program_rank.c)
 target_link_libraries(random_programs PRIVATE chaos_rig)
 
-# A quick share of each. docs/contributing.md says how to run more.
+# A quick share of each. docs/dev/contributing.md says how to run more.
 rlx_add_test(chaos.faults COMMAND chaos --runs 64 --jobs 24 --heartbeat 4 LABELS heavy TIMEOUT 400)
 rlx_add_test(chaos.programs COMMAND random_programs --runs 24 --jobs 12 LABELS heavy TIMEOUT 400)
 if(RLX_HAVE_OFI)

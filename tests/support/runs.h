@@ -8,7 +8,7 @@
  * Tests with the same environment and labels share a process, whatever their file.
  *
  * A pattern is as for --gtest_filter, and applies only to the tests of its own file. One that
- * matches none is an error. docs/contributing.md says what the labels mean. */
+ * matches none is an error. docs/dev/contributing.md says what the labels mean. */
 #ifndef RLX_TESTS_SUPPORT_RUNS_H
 #define RLX_TESTS_SUPPORT_RUNS_H
 

@@ -21,13 +21,16 @@
 
 /* A yield that takes this long has given a whole time slice to a thread that does not yield back,
  * or has met a container's CPU quota. A sleeper would have been woken ahead of such a thread, and
- * would have spared the quota. So the waiter stops yielding, for longer each time that it happens.
+ * would have spared the quota. So if it happens again within a quota's period, the waiter stops
+ * yielding, for longer each time.
  */
 #define SLOW_YIELD 600e-6
+#define RELAPSE_SECONDS 0.15
 #define FIRST_PAUSE 20e-3
 #define LONGEST_PAUSE 2.0
 
-#define PAUSED_NAP 20e-3 /* longer than a tick of the kernel */
+#define PAUSED_SPIN_SECONDS 10e-6 /* as long as a running peer takes over a slot */
+#define PAUSED_NAP 20e-3          /* longer than a tick of the kernel */
 #define SLEEPS_OFTEN (1U << 31)
 
 /* A shorter wait is part of any call, and is not worth another library's time. */
@@ -141,8 +144,8 @@ static void yield(double now)
     const double after = rlx_now();
     if (after - now < SLOW_YIELD)
         return;
-    const bool is_relapse = after < yields_again_at + fmax(FIRST_PAUSE, pause_seconds / 4);
-    pause_seconds = is_relapse ? fmin(8 * pause_seconds, LONGEST_PAUSE) : FIRST_PAUSE;
+    const bool is_relapse = now < yields_again_at + RELAPSE_SECONDS;
+    pause_seconds = is_relapse ? fmin(fmax(8 * pause_seconds, FIRST_PAUSE), LONGEST_PAUSE) : 0;
     yields_again_at = after + pause_seconds;
 }
 
@@ -175,6 +178,8 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
     }
     const bool is_paused = now < yields_again_at;
     rlx_doorbell *doorbell = waiter->doorbell;
+    if (is_paused && waiter->spins && now - waiter->yielding_since < PAUSED_SPIN_SECONDS)
+        return;
     if (!waiter->sleeps_at_once && !is_paused && now - waiter->yielding_since < YIELD_SECONDS) {
         if (atomic_load_explicit(&doorbell->sleepers, memory_order_relaxed) & SLEEPS_OFTEN)
             atomic_fetch_and(&doorbell->sleepers, ~SLEEPS_OFTEN);
