@@ -315,7 +315,8 @@ bool rlx_engine_progress(rlx_engine *engine, const atomic_bool *done)
         const bool moved = progress_once(engine);
         served |= !moved && serve_agent(engine);
         idle = moved ? 0 : idle + 1;
-        const bool stops = !done || atomic_load(done) || idle > engine->core->spins;
+        const bool stops =
+            !done || atomic_load(done) || idle > rlx_useful_spins(engine->core->spins);
         if (moved || stops)
             report_activity(engine, moved);
         if (moved)

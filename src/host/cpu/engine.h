@@ -110,8 +110,9 @@ RLX_INLINE bool rlx_engine_try_fast_path(rlx_engine *engine, rlx_task *task, boo
         task->op.chunking = call->chunking;
         rlx_task_choose_zero_copy(task, RLX_LEAST_HOST_ZERO_COPY);
     }
-    return rlx_fast_call_run(call, &engine->executor, task,
-                             may_spin && !is_busy ? POLLS_PER_SPIN * engine->core->spins : 0, at);
+    return rlx_fast_call_run(
+        call, &engine->executor, task,
+        may_spin && !is_busy ? POLLS_PER_SPIN * rlx_useful_spins(engine->core->spins) : 0, at);
 }
 
 /* Needs the claim. Queues a task, which is then reported to its work exactly once. */

@@ -21,11 +21,11 @@
 
 /* A yield that takes this long has given a whole time slice to a thread that does not yield back,
  * or has met a container's CPU quota. A sleeper would have been woken ahead of such a thread, and
- * would have spared the quota. So if it happens again within a quota's period, the waiter stops
+ * would have spared the quota. So if it soon happens again, the waiter stops
  * yielding, for longer each time.
  */
 #define SLOW_YIELD 600e-6
-#define RELAPSE_SECONDS 0.15
+#define RELAPSE_SECONDS 20e-3
 #define FIRST_PAUSE 20e-3
 #define LONGEST_PAUSE 2.0
 
@@ -35,6 +35,8 @@
 
 /* A shorter wait is part of any call, and is not worth another library's time. */
 #define PROGRESS_SECONDS 50e-6
+
+RLX_THREAD_LOCAL bool rlx_waker_shares_cpu;
 
 static int open_socket(void)
 {
@@ -109,6 +111,7 @@ static void add_wake(rlx_wakes *wakes, rlx_doorbell *doorbell)
         wake_socket(name);
     if (wakes->bits && wakes->futex != futex_of(doorbell))
         rlx_wakes_deliver(wakes);
+    atomic_store_explicit(&doorbell->waker_cpu, sched_getcpu(), memory_order_relaxed);
     wakes->futex = futex_of(doorbell);
     wakes->bits |= 1U << doorbell->futex_bit;
 }
@@ -158,7 +161,8 @@ static void stop_napping(rlx_waiter *waiter)
 
 void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
 {
-    if (waiter->spun < waiter->spins) {
+    const unsigned spins = rlx_useful_spins(waiter->spins);
+    if (waiter->spun < spins) {
         waiter->spun++;
         rlx_cpu_relax();
         return;
@@ -178,11 +182,12 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
     }
     const bool is_paused = now < yields_again_at;
     rlx_doorbell *doorbell = waiter->doorbell;
-    if (is_paused && waiter->spins && now - waiter->yielding_since < PAUSED_SPIN_SECONDS)
+    if (is_paused && spins && now - waiter->yielding_since < PAUSED_SPIN_SECONDS)
         return;
     if (!waiter->sleeps_at_once && !is_paused && now - waiter->yielding_since < YIELD_SECONDS) {
         if (atomic_load_explicit(&doorbell->sleepers, memory_order_relaxed) & SLEEPS_OFTEN)
             atomic_fetch_and(&doorbell->sleepers, ~SLEEPS_OFTEN);
+        rlx_waker_shares_cpu = false;
         yield(now);
         return;
     }
@@ -198,6 +203,7 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
         waiter->nap = is_heard && is_paused ? fmin(PAUSED_NAP, waiter->longest_nap) : FIRST_NAP;
     } else if (awaited == waiter->awaited) {
         sleep_for(waiter, fmax(0, fmin(waiter->nap, deadline - now)));
+        rlx_waker_shares_cpu = is_paused && atomic_load(&doorbell->waker_cpu) == sched_getcpu();
         waiter->nap = fmin(2 * waiter->nap, waiter->longest_nap);
     }
     waiter->rings = atomic_load(futex_of(doorbell));

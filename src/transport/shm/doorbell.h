@@ -3,6 +3,8 @@
  * a doorbell, with no lock. A waiter belongs to one thread. */
 #pragma once
 
+#include "base/util.h"
+
 #include <rlx/rlx.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -25,6 +27,7 @@ typedef struct {
     _Atomic uint64_t socket;     /* the name of a socket that wakes its sleepers too, or 0 */
     uint32_t futex_distance;     /* back to the doorbell whose `rings` it sleeps on */
     uint32_t futex_bit;
+    atomic_int waker_cpu;
 } rlx_doorbell;
 
 /* So many doorbells can share a futex, and then be woken by one system call. Beside busy processes
@@ -74,6 +77,12 @@ static inline void rlx_cpu_relax(void)
     __asm__ volatile("yield");
 #endif
 }
+
+/* On a busy machine, the scheduler may run two ranks on one CPU though there is one for each. This
+ * thread's last waker ran on its own, so a spin would only hold that rank up. */
+extern RLX_THREAD_LOCAL bool rlx_waker_shares_cpu;
+
+static inline unsigned rlx_useful_spins(unsigned spins) { return rlx_waker_shares_cpu ? 0 : spins; }
 
 /* Set the fields before `spun`, and zero the rest. */
 typedef struct {

@@ -18,6 +18,11 @@ static size_t link_bytes(const rlx_host_links *links)
     return ring_bytes(links) + links->swap_buffers * links->swap_stride;
 }
 
+/* A copy whose destination is a few bytes further into a page than its source can be three times
+ * as slow. Programs' large buffers tend to start just past a page's edge, so these start far from
+ * it. */
+#define SWAP_OFFSET (2 * RLX_KIB)
+
 /* Here and below, `from` and `to` are local ranks. */
 static char *find_link(const rlx_host_links *links, const rlx_node *node, int from, int to,
                        int link_class)
@@ -41,9 +46,11 @@ static rlx_host_link make_end(const rlx_host_links *links, const rlx_node *node,
         .returned = rlx_first_slot(from, to),
         .first_mapped_region = node->same_process[peer] ? RLX_REGION_PRIVATE : RLX_REGION_HEAP,
         .local_rank = peer,
- .writer = RLX_NEW_WRITER,
-        .swap_buffers = {find_link(links, node, low, high, link_class) + ring_bytes(links),
-                         find_link(links, node, high, low, link_class) + ring_bytes(links)},
+        .writer = RLX_NEW_WRITER,
+        .swap_buffers = {find_link(links, node, low, high, link_class) + ring_bytes(links) +
+                             SWAP_OFFSET,
+                         find_link(links, node, high, low, link_class) + ring_bytes(links) +
+                             SWAP_OFFSET},
     };
     link.slot = rlx_link_slot(links, &link, link.next);
     link.nspare = links->swap_buffers;
@@ -147,7 +154,8 @@ void rlx_host_links_release(rlx_host_links *links, const rlx_node *node)
         if (in->slots && !rlx_link_peek(in, &by_ref))
             release_pages(in->slots, ring_bytes(links) - HEADER_BYTES);
         for (unsigned j = 0; j < out->nspare; j++)
-            release_pages(rlx_link_swap_buffer(links, out, out->spare[j]), links->swap_stride);
+            release_pages(rlx_link_swap_buffer(links, out, out->spare[j]) - SWAP_OFFSET,
+                          links->swap_stride);
         in->copied = out->copied = 0;
     }
 }
