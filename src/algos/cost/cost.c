@@ -67,7 +67,8 @@ rlxRates_t rlx_cost_rates(const rlx_topology *topology)
 #define CONGESTION 0.1
 
 /* The share that a CPU loses each time the links that it streams through double, since each link's
- * slots take their own room in its caches. */
+ * slots take their own room in its caches. A few ranks that all exchange use swap buffers instead.
+ */
 #define SCATTER 0.08
 
 /* What a byte costs more if it comes from a core with another last-level cache; measured between
@@ -210,7 +211,9 @@ static crossing cross(const estimate *e, bool remote)
 /* The time that ranks spend at one end of so many chunks. */
 static double handling(const estimate *e, rlx_sends all, double net_chunks, double strain)
 {
-    const double links = e->topology->fabric == RLX_FABRIC_HOST ? e->load->peers : 1;
+    const bool swaps =
+        e->load->all_pairs && e->topology->layout.nodes == 1 && e->load->peers < MANY_LINKS;
+    const double links = e->topology->fabric == RLX_FABRIC_HOST && !swaps ? e->load->peers : 1;
     const double byte = e->prices.local.byte * slowed(SCATTER, links);
     return fmax(0, all.chunks - net_chunks) * e->near.slices * e->near.message +
            fmax(0, all.bytes - net_chunks * e->net_chunk) * byte +

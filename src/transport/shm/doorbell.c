@@ -24,7 +24,8 @@
  * would have spared the quota. So if it soon happens again, the waiter stops
  * yielding, for longer each time.
  */
-#define SLOW_YIELD 600e-6
+#define SLOW_YIELD 1e-3
+#define MOST_TURNS 16 /* of other ranks on the core, each with as much work as this one has had */
 #define RELAPSE_SECONDS 20e-3
 #define FIRST_PAUSE 20e-3
 #define LONGEST_PAUSE 2.0
@@ -140,15 +141,16 @@ static bool (*_Atomic side_work)(double now);
 void rlx_waiter_set_side_work(bool (*work)(double now)) { side_work = work; }
 
 static RLX_THREAD_LOCAL double yields_again_at, pause_seconds;
+static RLX_THREAD_LOCAL double yielded_until, worked_seconds; /* before the current wait */
 
 static void yield(double now)
 {
     sched_yield();
-    const double after = rlx_now();
-    if (after - now < SLOW_YIELD)
+    const double after = yielded_until = rlx_now();
+    if (after - now < fmax(SLOW_YIELD, MOST_TURNS * worked_seconds))
         return;
     const bool is_relapse = now < yields_again_at + RELAPSE_SECONDS;
-    pause_seconds = is_relapse ? fmin(fmax(8 * pause_seconds, FIRST_PAUSE), LONGEST_PAUSE) : 0;
+    pause_seconds = is_relapse ? fmin(fmax(2 * pause_seconds, FIRST_PAUSE), LONGEST_PAUSE) : 0;
     yields_again_at = after + pause_seconds;
 }
 
@@ -169,8 +171,10 @@ void rlx_waiter_idle(rlx_waiter *waiter, double deadline)
     }
 
     const double now = rlx_now();
-    if (waiter->yielding_since == 0)
+    if (waiter->yielding_since == 0) {
         waiter->yielding_since = now;
+        worked_seconds = yielded_until < yields_again_at ? 0 : now - yielded_until;
+    }
     if (now - waiter->yielding_since > PROGRESS_SECONDS && rlx_progress_run())
         deadline = fmin(deadline, now + RLX_PROGRESS_NAP);
     bool (*const work)(double now) = rlx_thread_is_own ? NULL : side_work;
