@@ -26,7 +26,7 @@
  */
 #define SLOW_YIELD 1e-3
 #define MOST_TURNS 16 /* of other ranks on the core, each with as much work as this one has had */
-#define RELAPSE_SECONDS 20e-3
+#define RELAPSE_YIELDS 200
 #define FIRST_PAUSE 20e-3
 #define LONGEST_PAUSE 2.0
 
@@ -141,16 +141,19 @@ static bool (*_Atomic side_work)(double now);
 void rlx_waiter_set_side_work(bool (*work)(double now)) { side_work = work; }
 
 static RLX_THREAD_LOCAL double yields_again_at, pause_seconds;
+static RLX_THREAD_LOCAL unsigned yields_on_probation;
 static RLX_THREAD_LOCAL double yielded_until, worked_seconds; /* before the current wait */
 
 static void yield(double now)
 {
     sched_yield();
     const double after = yielded_until = rlx_now();
+    const bool is_relapse = yields_on_probation > 0;
+    yields_on_probation -= is_relapse;
     if (after - now < fmax(SLOW_YIELD, MOST_TURNS * worked_seconds))
         return;
-    const bool is_relapse = now < yields_again_at + RELAPSE_SECONDS;
-    pause_seconds = is_relapse ? fmin(fmax(2 * pause_seconds, FIRST_PAUSE), LONGEST_PAUSE) : 0;
+    yields_on_probation = RELAPSE_YIELDS;
+    pause_seconds = is_relapse ? fmin(fmax(4 * pause_seconds, FIRST_PAUSE), LONGEST_PAUSE) : 0;
     yields_again_at = after + pause_seconds;
 }
 
