@@ -31,7 +31,9 @@ def against_plain(title: str, flags: str) -> Case:
 
 def against_pipes(title: str, ranks: int, load: Load) -> Case:
     flags = f"-b 4 -e 4 -n {5000 if load.quota else 500} --compare pipes"
-    return Case(f"{ranks} ranks {title}, against pipes", flags, "all_reduce", (FORKED,), ranks, load)
+    return Case(
+        f"{ranks} ranks {title}, against pipes", flags, "all_reduce", (FORKED,), ranks, load
+    )
 
 
 MPI = f"{SWEEP} --compare mpi"

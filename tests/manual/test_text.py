@@ -11,6 +11,7 @@ FOLDERS += ["src", "tests", "tools"]
 SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".py", ".sh")
 # Other projects' files, and the reader's.
 FOREIGN = {"nccl.h", "nccl_device.h", "app.c", "file.cu", "llama.cpp", "train.py", "tour.c"}
+FOREIGN |= {"signal.h", "stdio.h", "stdlib.h"}
 
 NAME = re.compile(r"(?:\b|(?<=-D))(?:rlx[A-Z]|RLX_[A-Z]|SIMGPU_[A-Z])\w*")
 # These pass any option on to UCX.
