@@ -36,6 +36,11 @@ typedef struct {
 #define RLX_DOORBELLS_PER_FUTEX 32
 void rlx_doorbell_share_futex(rlx_doorbell *doorbell, const rlx_doorbell *first, unsigned number);
 
+static inline _Atomic uint32_t *rlx_doorbell_futex(rlx_doorbell *doorbell)
+{
+    return &((rlx_doorbell *)((char *)doorbell - doorbell->futex_distance))->rings;
+}
+
 /* A futex cannot be waited for together with a network, so such a rank's doorbell gets a socket. */
 rlxResult_t rlx_doorbell_add_socket(rlx_doorbell *doorbell, int *fd);
 

@@ -40,11 +40,11 @@ static void stream(char *to, const char *from, size_t bytes)
     _mm_sfence(); /* a release alone does not order streaming stores */
 }
 
-static void finish_stores(void) { _mm_mfence(); }
+static void finish_accesses(void) { _mm_mfence(); }
 #else
 /* Arm's cores turn to streaming by themselves when they see whole lines being written. */
 static void stream(char *to, const char *from, size_t bytes) { memcpy(to, from, bytes); }
-static void finish_stores(void) { __asm__ volatile("dsb ish" : : : "memory"); }
+static void finish_accesses(void) { __asm__ volatile("dsb ish" : : : "memory"); }
 #endif
 
 static void copy(bool streamed, void *to, const void *from, size_t bytes)
@@ -60,7 +60,7 @@ static void read_every(size_t step, const volatile char *at, size_t bytes)
     for (size_t i = 0; i < bytes; i += step)
         (void)at[i];
     (void)at[bytes - 1];
-    atomic_thread_fence(memory_order_seq_cst);
+    finish_accesses();
 }
 
 void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t bytes)
@@ -75,10 +75,10 @@ void rlx_writer_copy(rlx_writer *writer, void *to, const void *from, size_t byte
         ((volatile char *)to)[at] = ((volatile char *)to)[bytes - 1] = 0;
     if (writer->way == RLX_WAY_SWAPPED)
         read_every(64, to, bytes);
-    finish_stores();
+    finish_accesses();
     const double start = rlx_real_time();
     copy(streamed, to, from, bytes);
-    finish_stores();
+    finish_accesses();
     writer->write_costs[writer->way] = (float)((rlx_real_time() - start) / (double)bytes);
 }
 
