@@ -21,7 +21,7 @@ files_in() { (cd "$1" && find . ! -type d | sort); }
 
 check_tree() {
     local prefix=$1 file
-    if grep -rIlF -e "$source/" -e "$build/" -e "$work/" "$prefix"; then
+    if grep -rIlP "(?<![\w.])(\Q$source/\E|\Q$build/\E|\Q$work/\E)" "$prefix"; then
         fail "those files hold an absolute path"
     fi
     if find "$prefix" -name 'libcuda*' | grep .; then
