@@ -8,6 +8,9 @@ target_link_libraries(rlx_perf PUBLIC rlx_tools_driver Threads::Threads ${CMAKE_
 if(RLX_HAVE_MPI)
   target_compile_definitions(rlx_perf PUBLIC PERF_HAVE_MPI)
   target_link_libraries(rlx_perf PUBLIC MPI::MPI_C)
+  # scripts/compare builds this against oneCCL. The target only lets the linter see it.
+  add_library(oneccl_objects OBJECT EXCLUDE_FROM_ALL peers/oneccl.c)
+  target_link_libraries(oneccl_objects PRIVATE MPI::MPI_C)
 endif()
 
 add_custom_target(perf)

@@ -105,7 +105,7 @@ static void find_hierarchy(hierarchy *h, const rlx_layout *layout, int root, div
 static group group_of(const hierarchy *h, int position, int level)
 {
     group g = {position, position + 1};
-    while (h->joined[g.first] <= level)
+    while (g.first > 0 && h->joined[g.first] <= level)
         g.first--;
     while (g.end < h->layout->nranks && h->joined[g.end] <= level)
         g.end++;

@@ -88,7 +88,7 @@ static void write_late(rlxComm_t comm, int rank)
     memset(in, 1, BYTES);
     link_to_peer(comm, rank)->writer.phase = 100; /* no trial copies a slice */
     if (rank == 1) {
-        signal(SIGSEGV, stall);
+        CHECK(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = stall}, NULL) == 0);
         CHECK(mprotect(guarded = in + BYTES / 2, BYTES / 2, PROT_NONE) == 0);
         rlxAllReduce(in, out, COUNT, rlxInt32, rlxSum, comm, RLX_STREAM_HOST);
         shared->has_returned = true;

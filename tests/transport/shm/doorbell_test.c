@@ -65,8 +65,9 @@ TEST(a_waiter_beside_a_busy_process_sleeps_without_yielding)
     CPU_SET(sched_getcpu(), &one);
     CHECK(sched_setaffinity(0, sizeof one, &one) == 0);
     const pid_t busy = spawn();
-    while (busy == 0)
-        rlx_cpu_relax();
+    if (busy == 0)
+        for (;;)
+            rlx_cpu_relax();
 
     bool sleeps = false;
     for (const double end = rlx_real_time() + 20; !sleeps && rlx_real_time() < end;) {
