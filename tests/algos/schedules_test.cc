@@ -435,6 +435,7 @@ std::string fault_with_last_step(const std::function<void(rlx_builder *)> &last)
 {
     return fault_of(
         [&](rlx_builder *b, rlx_place at) {
+            rlx_build_shape(b, 1, RLX_LINK_MAIN, RLX_SCHEDULE_WHOLE); // `last` may use scratch
             add(b, {RLX_INPUT}, {peer((at.me + 1) % 3), peer((at.me + 2) % 3)});
             if (at.me == 1)
                 return last(b);
@@ -460,6 +461,7 @@ TEST(Checker, PassesTheScheduleThatTheOthersBreak)
 TEST(Checker, FindsAnOutputThatIsWrittenOverAPeersResult)
 {
     const Describe describe = [](rlx_builder *b, rlx_place at) {
+        rlx_build_shape(b, 1, RLX_LINK_MAIN, RLX_SCHEDULE_WHOLE);
         if (at.me == 1) {
             add(b, {raw(0), RLX_INPUT}, {RLX_OUTPUT, peer(0)}, RLX_STEP_FINAL);
             return add(b, {RLX_OUTPUT}, {rlx_link_end(0, RLX_LINK_TWIN)});
@@ -626,6 +628,7 @@ TEST(Builder, RefusesBadSteps)
     EXPECT_TRUE(says(broken_by_step({RLX_INPUT}, {RLX_OUTPUT}, 2), "name its chunks"));
     EXPECT_TRUE(says(broken_by_step({RLX_INPUT}, {RLX_OUTPUT}, -1), "name its chunks"));
     EXPECT_TRUE(says(broken_by_step({RLX_INPUT}, {RLX_OUTPUT}, 0, 2), "only whole schedules"));
+    EXPECT_TRUE(says(broken_by_step({RLX_INPUT}, {RLX_SCRATCH}), "store to scratch"));
     EXPECT_TRUE(says(broken_by_step({peer(19)}, peers(9)), "writes the output first"));
     EXPECT_TRUE(
         says(broken_by_step(peers(9), {RLX_OUTPUT}, 0, 1, RLX_SCHEDULE_WHOLE), "narrow steps"));

@@ -217,10 +217,9 @@ static void take_level(rlx_builder *b, const hierarchy *h, int me, int level,
     const int radix = h->level[level].radix, below = h->level[level].below;
     group members[WIDEST];
     window w = {.members = list_members(h, group_of(h, position, level), level, members),
-
                 .is_top = level == h->levels - 1,
                 .is_root = position == h->root};
-    while (!has(members[w.own], position))
+    while (w.own < w.members - 1 && !has(members[w.own], position))
         w.own++;
 
     for (int number = 0; w.members > 1 && number < h->nchunks; number++) {
@@ -251,10 +250,12 @@ static void allreduce(rlx_builder *b, rlx_place at, division chunks)
 static void allreduce_by_leaders(rlx_builder *b, rlx_place at) { allreduce(b, at, WHOLE); }
 static void allreduce_in_chunks(rlx_builder *b, rlx_place at) { allreduce(b, at, PARTS); }
 
+/* Only the root has an output, so other leaders keep their partial results in scratch. */
 static void reduce(rlx_builder *b, rlx_place at)
 {
     hierarchy h;
     find_hierarchy(&h, at.layout, at.root, WHOLE);
+    rlx_build_shape(b, 1, RLX_LINK_MAIN, RLX_SCHEDULE_WHOLE);
     for (int level = 0; level < h.levels; level++)
         take_level(b, &h, at.me, level, reduce_window);
 }
@@ -325,7 +326,7 @@ const rlx_algorithm rlx_leaders = {
     "leaders",
     {
         [rlxCollAllReduce] = {allreduce_by_leaders, allreduce_load, IN_LEVELS},
-        [rlxCollReduce] = {reduce, reduce_load, IN_LEVELS},
+        [rlxCollReduce] = {reduce, reduce_load, .whole = true, IN_LEVELS},
         [rlxCollBroadcast] = {broadcast, broadcast_load, IN_LEVELS},
     },
 };

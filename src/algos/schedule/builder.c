@@ -78,6 +78,9 @@ void rlx_build_destination(rlx_builder *b, rlx_end end)
         return;
     check_end(b, end);
     require(b, end != RLX_INPUT, "the input is never written");
+    /* A GPU has room for no more, unless the job is large enough for wide steps. */
+    require(b, end != RLX_SCRATCH || b->head.flags & RLX_SCHEDULE_WHOLE,
+            "only whole schedules store to scratch");
     require_memory(b, RLX_PUSH(b->dst, end));
 }
 
