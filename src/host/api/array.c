@@ -40,7 +40,7 @@ static rlxResult_t check_stream(rlx_api_call *c, rlxArray_t a)
 rlxResult_t rlx_array_begin(rlx_api_call *c, const char *function, rlxArray_t a, rlxStream_t stream)
 {
     RLX_TRY(rlx_group_note(enter(a, function)));
-    *c = (rlx_api_call){function, a->comm, .stream = stream};
+    *c = (rlx_api_call){function, a->comm, stream, RLX_ENTRY_COUNTED};
     const rlxResult_t result = check_stream(c, a);
     return result == rlxSuccess ? result : rlx_call_leave(c, result);
 }

@@ -13,14 +13,20 @@ typedef struct {
     const char *function;
     rlxComm_t comm;
     rlxStream_t stream;
-    bool uncounted; /* how it passed the gate */
+    rlx_gate_entry entry;
 } rlx_api_call;
 
 /* A refusal here counts against the open group, as any later one does. */
 RLX_INLINE rlxResult_t rlx_call_enter(rlx_api_call *c)
 {
-    c->uncounted = rlx_comm_is_handle(c->comm) && rlx_gate_try_enter_uncounted(&c->comm->core.gate);
-    return c->uncounted ? rlxSuccess : rlx_group_note(rlx_comm_enter(c->comm, c->function));
+    if (rlx_group_is_open() && rlx_group_uses(c->comm) &&
+        !rlx_gate_is(&c->comm->core.gate, RLX_GATE_SHUT))
+        return rlxSuccess;
+    c->entry = RLX_ENTRY_UNCOUNTED;
+    if (rlx_comm_is_handle(c->comm) && rlx_gate_try_enter_uncounted(&c->comm->core.gate))
+        return rlxSuccess;
+    c->entry = RLX_ENTRY_COUNTED;
+    return rlx_group_note(rlx_comm_enter(c->comm, c->function));
 }
 
 /* Passes on the call's result. */
@@ -28,10 +34,7 @@ RLX_INLINE rlxResult_t rlx_call_leave(const rlx_api_call *c, rlxResult_t result)
 {
     if (result != rlxSuccess)
         rlx_group_note(rlx_health_report(&c->comm->core.health, result));
-    if (c->uncounted)
-        rlx_gate_leave_uncounted(&c->comm->core.gate);
-    else
-        rlx_comm_leave(c->comm);
+    rlx_gate_end_entry(&c->comm->core.gate, c->entry);
     return result;
 }
 

@@ -112,7 +112,7 @@ RLX_INLINE rlxResult_t submit(const rlx_call_args *args)
     task.blocks = NULL;
     rlxResult_t result = make_task(&c, args, &task);
     if (result == rlxSuccess)
-        result = rlx_group_is_open() ? rlx_group_add(&task)
+        result = rlx_group_is_open() ? rlx_group_add(&task, &c.entry)
                  : rlx_tracing()     ? rlx_trace_call(run_traced, &task)
                                      : run(&task);
     if (task.blocks)

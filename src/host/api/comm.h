@@ -144,9 +144,10 @@ rlxResult_t rlx_comm_agree(rlxComm_t comm, const char *function, rlxResult_t min
 rlxResult_t rlx_comm_find_operator(rlxComm_t comm, const char *function, rlxRedOp_t handle,
                                    rlxDataType_t type, rlx_op *op, rlx_operation *operation);
 
-static inline void rlx_byte_counter_add(rlx_byte_counter *counter, uint64_t bytes, bool uncounted)
+static inline void rlx_byte_counter_add(rlx_byte_counter *counter, uint64_t bytes,
+                                        rlx_gate_entry entry)
 {
-    if (uncounted)
+    if (entry == RLX_ENTRY_UNCOUNTED)
         atomic_store_explicit(&counter->uncounted,
                               atomic_load_explicit(&counter->uncounted, memory_order_relaxed) +
                                   bytes,

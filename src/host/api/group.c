@@ -10,12 +10,17 @@
 
 #define MAX_CALLS 1000000
 
+typedef struct {
+    rlxComm_t comm;
+    rlx_gate_entry entry;
+} entered_comm;
+
 /* It lives on the heap. */
 typedef struct rlx_group {
     int depth;
     RLX_VECTOR(rlx_task) tasks;
     RLX_VECTOR(rlx_init) inits;
-    RLX_VECTOR(rlxComm_t) comms; /* those of both, each of which counts the group as a caller */
+    RLX_VECTOR(entered_comm) comms; /* those of both; the group is a caller inside each */
     rlx_error refusal;
 } group;
 
@@ -66,19 +71,24 @@ static void retire(group *g)
 bool rlx_group_uses(rlxComm_t comm)
 {
     for (size_t i = rlx_open_group ? rlx_open_group->comms.count : 0; i > 0; i--)
-        if (rlx_open_group->comms.at[i - 1] == comm)
+        if (rlx_open_group->comms.at[i - 1].comm == comm)
             return true;
     return false;
 }
 
-/* This thread is inside `comm`, so the group may be too, even if the gate has been shut since. */
-static bool stay_inside(rlxComm_t comm)
+/* This thread is inside `comm`, so the group may be too, even if the gate has been shut since.
+ * Without an `entry` to take over, it makes one. */
+static bool stay_inside(rlxComm_t comm, rlx_gate_entry *entry)
 {
     if (!comm || rlx_group_uses(comm))
         return true;
-    if (!RLX_PUSH(rlx_open_group->comms, comm))
+    const entered_comm entered = {comm, entry ? *entry : RLX_ENTRY_COUNTED};
+    if (!RLX_PUSH(rlx_open_group->comms, entered))
         return false;
-    rlx_gate_reenter(&comm->core.gate);
+    if (entry)
+        *entry = RLX_ENTRY_NONE;
+    else
+        rlx_gate_reenter(&comm->core.gate);
     return true;
 }
 
@@ -87,12 +97,12 @@ static bool stay_inside(rlxComm_t comm)
 static rlxResult_t leave_all(group *g, rlxResult_t result, bool has_handle)
 {
     for (size_t i = 0; i < g->comms.count; i++) {
-        rlxComm_t comm = g->comms.at[i];
+        rlxComm_t comm = g->comms.at[i].comm;
         if (result == rlxSuccess && !has_handle &&
             rlx_gate_is(&comm->core.gate, RLX_GATE_ABORTED) && !g->inits.count)
             result = rlx_comm_refuse_entry(comm, "rlxGroupEnd");
         rlx_health_report(&comm->core.health, result);
-        rlx_comm_leave(comm);
+        rlx_gate_end_entry(&comm->core.gate, g->comms.at[i].entry);
     }
     return result;
 }
@@ -104,11 +114,11 @@ rlxResult_t rlx_group_note(rlxResult_t result)
     return result;
 }
 
-rlxResult_t rlx_group_add(rlx_task *task)
+rlxResult_t rlx_group_add(rlx_task *task, rlx_gate_entry *entry)
 {
     if (rlx_open_group->tasks.count == MAX_CALLS)
         return RLX_FAIL(rlxInvalidUsage, "a group takes at most %d calls", MAX_CALLS);
-    if (!stay_inside(task->core->handle) || !RLX_PUSH(rlx_open_group->tasks, *task))
+    if (!stay_inside(task->core->handle, entry) || !RLX_PUSH(rlx_open_group->tasks, *task))
         return RLX_NO_MEMORY("a group");
     task->blocks = NULL;
     return rlxSuccess;
@@ -125,14 +135,14 @@ rlxResult_t rlx_group_add_flush(rlxComm_t comm)
     rlx_task flush = {&comm->core, RLX_STREAM_HOST,      {&comm->engine},
                       RLX_SEND,    comm->core.team.rank, .flushes = true};
     flush.op.call = rlx_call_word(RLX_SEND, rlxUint8, RLX_OP_SUM, 0);
-    return rlx_group_add(&flush);
+    return rlx_group_add(&flush, NULL);
 }
 
 rlxResult_t rlx_group_submit_init(rlx_init *init)
 {
     if (!rlx_open_group)
         return rlx_init_run(init, 1);
-    if (stay_inside(init->parent) && RLX_PUSH(rlx_open_group->inits, *init))
+    if (stay_inside(init->parent, NULL) && RLX_PUSH(rlx_open_group->inits, *init))
         return rlxSuccess;
     const rlxResult_t result = rlx_group_note(RLX_NO_MEMORY("a group"));
     rlx_init_cancel(init, 1, result);
@@ -295,7 +305,7 @@ static void drop(group *g)
     finish_one_sided(g);
     free_blocks(g);
     for (size_t i = 0; i < g->comms.count; i++)
-        rlx_comm_leave(g->comms.at[i]);
+        rlx_gate_end_entry(&g->comms.at[i].comm->core.gate, g->comms.at[i].entry);
     retire(g);
 }
 
@@ -330,7 +340,7 @@ static void estimate(const group *g, rlxSimInfo_t *info)
 {
     double longest = 0;
     for (size_t i = 0; i < g->comms.count; i++)
-        longest = fmax(longest, estimate_on(g, g->comms.at[i]));
+        longest = fmax(longest, estimate_on(g, g->comms.at[i].comm));
     rlx_sized_copy(info, &(rlxSimInfo_t){sizeof *info, (float)longest});
 }
 

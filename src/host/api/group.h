@@ -5,8 +5,9 @@
 #include "host/api/init.h"
 #include "host/core/task.h"
 
-/* Needs an open group, and takes the task's blocks. */
-rlxResult_t rlx_group_add(rlx_task *task);
+/* Needs an open group, and takes the task's blocks. A group that is new to the communicator takes
+ * over the call's `entry`, which saves a small exchange three of its five locked instructions. */
+rlxResult_t rlx_group_add(rlx_task *task, rlx_gate_entry *entry);
 
 /* Runs the init, or adds it to the open group. */
 rlxResult_t rlx_group_submit_init(rlx_init *init);

@@ -57,7 +57,7 @@ static rlxResult_t start(rlx_api_call *c, const char *name, const rlx_handle_acc
     if (!access->atomic)
         rlx_byte_counter_add(access->kind == RLX_RECORD_PUT ? &c->comm->bytes_put
                                                             : &c->comm->bytes_got,
-                             access->bytes, c->uncounted);
+                             access->bytes, c->entry);
     return rlx_handle_start(c->comm->agent, c->function, access, rlx_one_sided_is_blocking(c));
 }
 

@@ -95,7 +95,7 @@ RLX_INLINE rlxResult_t put(const rlx_api_call *c, rlx_sym_address to, uint64_t f
 {
     if (!bytes)
         return rlxSuccess;
-    rlx_byte_counter_add(&c->comm->bytes_put, bytes, c->uncounted);
+    rlx_byte_counter_add(&c->comm->bytes_put, bytes, c->entry);
     if (!rlx_call_is_on_host(c))
         return rlx_gpu_access(
             c->comm->gpu, &(rlx_gpu_transfer){RLX_GPU_PUT, to, from, .bytes = bytes}, c->stream);
@@ -145,7 +145,7 @@ RLX_INLINE rlxResult_t get(rlx_api_call *c, uint64_t to, const void *sym, size_t
     RLX_TRY(check_transfer(c, sym, "dst", &to, bytes, peer, &from));
     if (!bytes)
         return rlxSuccess;
-    rlx_byte_counter_add(&c->comm->bytes_got, bytes, c->uncounted);
+    rlx_byte_counter_add(&c->comm->bytes_got, bytes, c->entry);
     if (!rlx_call_is_on_host(c))
         return rlx_gpu_access(
             c->comm->gpu, &(rlx_gpu_transfer){RLX_GPU_GET, from, to, .bytes = bytes}, c->stream);
@@ -181,7 +181,7 @@ static rlxResult_t put_signal(rlx_api_call *c, void *sym, uint64_t from, size_t 
     RLX_TRY(find_word(c, "signal", signal, sizeof *signal, peer, &word));
     _Atomic uint64_t *mapped = rlx_call_is_on_host(c) ? map_on_host(c->comm, word) : NULL;
     if (rlx_call_is_on_host(c) && !mapped) {
-        rlx_byte_counter_add(&c->comm->bytes_put, bytes, c->uncounted);
+        rlx_byte_counter_add(&c->comm->bytes_put, bytes, c->entry);
         return rlx_access_put_signal(c->comm->agent, to, (const void *)from, bytes, word, value,
                                      rlx_one_sided_is_blocking(c));
     }

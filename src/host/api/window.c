@@ -132,7 +132,7 @@ static rlxResult_t put(rlx_api_call *c, uint64_t from, size_t bytes, int peer, u
     RLX_TRY(rlx_call_check_buffer(c, "src", &from, bytes, rlxUint8, NULL));
     const rlx_gpu_transfer transfer = {RLX_GPU_PUT, rlx_window_address(peer, number, offset), from,
                                        .bytes = bytes};
-    rlx_byte_counter_add(&c->comm->bytes_put, bytes, c->uncounted);
+    rlx_byte_counter_add(&c->comm->bytes_put, bytes, c->entry);
     return rlx_gpu_access(c->comm->gpu, &transfer, c->stream);
 }
 

@@ -58,9 +58,15 @@ static inline void rlx_gate_leave(rlx_gate *gate)
     atomic_fetch_sub_explicit(&gate->word, RLX_GATE_CALLER, memory_order_release);
 }
 
-static inline void rlx_gate_leave_uncounted(rlx_gate *gate)
+/* How a caller has passed. It has no entry of its own while its thread's open group is inside. */
+typedef enum { RLX_ENTRY_NONE, RLX_ENTRY_COUNTED, RLX_ENTRY_UNCOUNTED } rlx_gate_entry;
+
+static inline void rlx_gate_end_entry(rlx_gate *gate, rlx_gate_entry entry)
 {
-    atomic_store_explicit(&gate->has_uncounted, false, memory_order_release);
+    if (entry == RLX_ENTRY_UNCOUNTED)
+        atomic_store_explicit(&gate->has_uncounted, false, memory_order_release);
+    else if (entry == RLX_ENTRY_COUNTED)
+        rlx_gate_leave(gate);
 }
 
 /* One caller at a time may enter by a flag, with one locked instruction where the count takes two.
@@ -74,7 +80,7 @@ static inline bool rlx_gate_try_enter_uncounted(rlx_gate *gate)
         return false;
     if (!rlx_gate_is(gate, RLX_GATE_SHUT))
         return true;
-    rlx_gate_leave_uncounted(gate);
+    rlx_gate_end_entry(gate, RLX_ENTRY_UNCOUNTED);
     return false;
 }
 
