@@ -28,8 +28,9 @@ typedef struct {
     char large[];
 } rlx_slot;
 
-/* A smaller slice is always in its slot, whose lines the sender asks for ahead of time. */
-#define RLX_LEAST_PLACED 1024
+/* A smaller slice is always in its slot, whose lines both ends ask for ahead of time. For a larger
+ * one, the receiver would take lines from the sender before they are written. */
+#define RLX_LEAST_PLACED 257
 #define RLX_MOST_SWAP_BUFFERS 5 /* for each rank of a pair: a batch of slices, and a result */
 /* A slice's place. The lower numbers are swap buffers. */
 enum { RLX_IN_SLOT = 2 * RLX_MOST_SWAP_BUFFERS, RLX_IN_OUTPUT, RLX_WITH_SENDER };
@@ -154,8 +155,7 @@ static inline rlx_slot *rlx_link_peek(const rlx_host_link *link, bool *by_ref)
 /* Call before a peek. A short message's lines then cross beside its flag, and not after it. */
 static inline void rlx_link_prefetch(const rlx_host_link *link, size_t bytes)
 {
-    enum { MOST = 256 }; /* beyond this, it takes lines from the sender before they are written */
-    if (bytes > sizeof link->slot->small && bytes <= MOST)
+    if (bytes > sizeof link->slot->small && bytes < RLX_LEAST_PLACED)
         for (size_t at = 0; at < bytes; at += 64)
             __builtin_prefetch(link->slot->large + at);
 }
