@@ -64,8 +64,10 @@ void rlx_thread_unbind(pthread_t thread)
     if (sched_getaffinity(0, sizeof own, &own) != 0 || CPU_COUNT(&own) > 1 ||
         sched_getaffinity(getppid(), sizeof launcher, &launcher) != 0)
         return;
-    CPU_OR(&own, &own, &launcher);
-    pthread_setaffinity_np(thread, sizeof own, &own);
+    CPU_OR(&launcher, &launcher, &own);
+    CPU_XOR(&launcher, &launcher, &own);
+    if (CPU_COUNT(&launcher))
+        pthread_setaffinity_np(thread, sizeof launcher, &launcher);
 }
 
 static void *run_worker(void *arg)

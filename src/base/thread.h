@@ -17,5 +17,6 @@ rlxResult_t rlx_thread_start(pthread_t *thread, const char *name, void *(*run)(v
 rlxResult_t rlx_thread_each(void (*run)(void *item), void *items, size_t count, size_t item_bytes);
 
 /* For a thread that works while the program computes. If the caller is bound to one CPU, as mpirun
- * leaves it, the thread may use all that the parent process may. */
+ * leaves it, the thread moves to the parent process's other CPUs. Given the choice, the scheduler
+ * would often wake it on the caller's, where it only takes turns with the computation. */
 void rlx_thread_unbind(pthread_t thread);

@@ -132,10 +132,12 @@ static void start_progress_thread(rlxComm_t comm, int rank)
     CHECK(rlxGroupEndAsync(&work) == rlxSuccess && rlxWorkWait(work, INFINITY) == rlxSuccess);
     rlxWorkFree(work);
     CHECK(pthread_getaffinity_np(comm->engine.background.thread, sizeof threads, &threads) == 0);
+    if (CPU_COUNT(&launcher) > 1)
+        CPU_CLR(sched_getcpu(), &launcher);
     CHECK(CPU_EQUAL(&threads, &launcher));
 }
 
-TEST(the_progress_thread_of_a_bound_rank_may_use_the_launchers_cores)
+TEST(the_progress_thread_of_a_bound_rank_uses_the_launchers_other_cores)
 {
     on_two_ranks(start_progress_thread);
 }
