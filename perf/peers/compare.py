@@ -95,9 +95,10 @@ def measure(work: Path, cases: list[Case], count: int) -> dict[str, Comparison]:
     return {title: Comparison.of(by_peer) for title, by_peer in runs.items()}
 
 
-def print_times(ordinary: Comparison, symmetric: Comparison, bare: Comparison) -> None:
+def print_times(ordinary: Comparison, symmetric: Comparison, limit: Comparison) -> None:
     rows = {"rlx": ordinary.microseconds, "rlx, symmetric memory": symmetric.microseconds}
-    rows |= {name: c.rival_microseconds(name) for c in (bare, ordinary) for name in c.ratios}
+    rows["bare loop"] = limit.microseconds
+    rows |= {name: ordinary.rival_microseconds(name) for name in ordinary.ratios}
     print("\n| µs |", " | ".join(map(name_size, TABLE_SIZES)), "|")
     print("|---" * (1 + len(TABLE_SIZES)) + "|")
     for name, times in rows.items():
@@ -127,10 +128,13 @@ def main() -> None:
                 ratios = comparison.against_best().items()
                 print("; ".join(f"{name_size(s)}: {r:.2f}" for s, r in ratios), file=sys.stderr)
     if ORDINARY.title in found:
-        print(found[SYMMETRIC.title].limited_by(found[BARE.title]).row("the bare loop, as a limit"))
-        print_times(found[ORDINARY.title], found[SYMMETRIC.title], found[BARE.title])
+        ordinary = found[ORDINARY.title]
+        symmetric = found[SYMMETRIC.title].on_the_scale_of(ordinary)
+        limit = symmetric.limited_by(found[BARE.title])
+        print(limit.row("the bare loop, as a limit"))
+        print_times(ordinary, symmetric, limit)
         plot = options.plot or options.work / "allreduce.svg"
-        draw(plot, found[ORDINARY.title], found[SYMMETRIC.title])
+        draw(plot, ordinary, symmetric)
         print(f"\nThe plot is {plot}")
     if "overlap" in (options.parts or PARTS):
         print("\n" + output_of(options.work, OPEN_MPI, "overlap", []), end="")

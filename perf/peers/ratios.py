@@ -47,6 +47,13 @@ class Comparison:
             {name: {s: r[s] / share[s] for s in r} for name, r in self.ratios.items()},
         )
 
+    def on_the_scale_of(self, other: "Comparison") -> "Comparison":
+        """With the times that rlx would have if the best rival were as fast as in `other`."""
+        ours, theirs = self.against_best(), other.against_best()
+        return Comparison(
+            {s: time * theirs[s] / ours[s] for s, time in other.microseconds.items()}, self.ratios
+        )
+
     def row(self, title: str) -> str:
         best = self.against_best()
         worst = min(best, key=best.__getitem__)

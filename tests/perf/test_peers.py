@@ -31,6 +31,11 @@ class RatiosTest(unittest.TestCase):
         bare = Comparison.of({"bare": runs((1, 0.5, 0.25))})
         self.assertEqual(self.found.limited_by(bare).against_best(), {8: 4, 2048: 32})
 
+    def test_another_runs_times_are_put_on_one_scale_by_their_ratios(self):
+        slower_machine = Comparison.of({"a": runs((100, 4, 8))})
+        scaled = slower_machine.on_the_scale_of(self.found)
+        self.assertEqual(scaled.microseconds, {8: 1.5, 2048: 30})
+
     def test_a_rivals_time_is_scaled_by_its_ratio(self):
         self.assertEqual(self.found.rival_microseconds("b"), {8: 12, 2048: 240})
 
