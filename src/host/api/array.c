@@ -16,12 +16,18 @@ static rlxResult_t check_handle(rlxArray_t a, const char *function)
     return rlxSuccess;
 }
 
-static rlxResult_t enter(rlxArray_t a, const char *function)
+static rlxResult_t check_handles(rlxArray_t a, const char *function)
 {
     RLX_TRY(check_handle(a, function));
     if (!rlx_comm_is_handle(a->comm))
         return RLX_FAIL(rlxInvalidUsage, "%s: the array's communicator has been destroyed",
                         function);
+    return rlxSuccess;
+}
+
+static rlxResult_t enter(rlxArray_t a, const char *function)
+{
+    RLX_TRY(check_handles(a, function));
     return rlx_comm_enter(a->comm, function);
 }
 
@@ -39,8 +45,9 @@ static rlxResult_t check_stream(rlx_api_call *c, rlxArray_t a)
 
 rlxResult_t rlx_array_begin(rlx_api_call *c, const char *function, rlxArray_t a, rlxStream_t stream)
 {
-    RLX_TRY(rlx_group_note(enter(a, function)));
-    *c = (rlx_api_call){function, a->comm, stream, RLX_ENTRY_COUNTED};
+    RLX_TRY(rlx_group_note(check_handles(a, function)));
+    *c = (rlx_api_call){function, a->comm, .stream = stream};
+    RLX_TRY(rlx_call_enter(c));
     const rlxResult_t result = check_stream(c, a);
     return result == rlxSuccess ? result : rlx_call_leave(c, result);
 }
