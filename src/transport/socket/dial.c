@@ -210,8 +210,7 @@ static int on_connected(const rlx_dial *dial, rlx_attempt *a)
         return 0;
     if (rlx_random(&a->opening.number, sizeof a->opening.number) != rlxSuccess)
         return EIO;
-    if (dial->handshake.secret.encrypts)
-        a->opening.number = RLX_ENCRYPTING_MARK << 48 | a->opening.number >> 16;
+    a->opening.number = rlx_opening_number(a->opening.number, dial->handshake.secret.encrypts);
     a->opening.proof = rlx_prove_opening(&dial->handshake.secret, a->opening.number);
     a->state = RLX_ATTEMPT_OPENED;
     const int errnum = rlx_socket_send(a->fd, &a->opening, sizeof a->opening, rlx_now() + 1);

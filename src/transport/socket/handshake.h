@@ -70,9 +70,21 @@ typedef struct {
 #define RLX_HANDSHAKE_FIELD_BYTES (sizeof(rlx_handshake) - offsetof(rlx_handshake, version))
 _Static_assert(RLX_HANDSHAKE_FIELD_BYTES <= 1008, "a packet's size is fixed");
 
-/* An encrypting caller's random number begins with these 16 bits. So a root that does not encrypt
- * loads OpenSSL only for such a caller. */
+/* An encrypting caller's random number begins with these 16 bits, and no other caller's does. So a
+ * root that does not encrypt loads OpenSSL only for such a caller. */
 #define RLX_ENCRYPTING_MARK 0x544cULL
+
+static inline bool rlx_opening_is_marked(uint64_t number)
+{
+    return number >> 48 == RLX_ENCRYPTING_MARK;
+}
+
+static inline uint64_t rlx_opening_number(uint64_t random, bool encrypts)
+{
+    if (encrypts)
+        return RLX_ENCRYPTING_MARK << 48 | random >> 16;
+    return rlx_opening_is_marked(random) ? ~random : random;
+}
 
 /* The key of the proofs. A caller that knows the listener's `name` gets a key which no other
  * listener accepts, even with the same secret. One that does not know it passes 0. */

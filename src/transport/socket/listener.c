@@ -212,7 +212,7 @@ static const rlx_secret *find_key(rlx_listener *listener, const rlx_token *openi
 {
     rlx_secret second = listener->keys->secret;
     if (listener->admits_encrypting && !listener->keys[1].secret.encrypts &&
-        opening->number >> 48 == RLX_ENCRYPTING_MARK &&
+        rlx_opening_is_marked(opening->number) &&
         rlx_secret_make_encrypting(&second, listener->text)) {
         listener->keys[1].secret = second;
         listener->keys[1].own_key = rlx_handshake_key(&second, listener->name);

@@ -304,3 +304,11 @@ TEST(connections_outlast_openssls_shutdown)
     rlx_socket_close(&reader);
     _exit(0); /* what OpenSSL can no longer free would count as a leak */
 }
+
+TEST(only_an_encrypting_caller_marks_its_opening_whatever_it_has_drawn)
+{
+    for (uint64_t top = 0; top <= UINT16_MAX; top++) {
+        CHECK(rlx_opening_is_marked(rlx_opening_number(top << 48, true)));
+        CHECK(!rlx_opening_is_marked(rlx_opening_number(top << 48, false)));
+    }
+}
