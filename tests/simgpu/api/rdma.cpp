@@ -11,20 +11,20 @@ using namespace simgpu;
 namespace {
 
 struct Write {
-    uint64_t to;
+    uint64_t to, region_id;
     std::vector<char> bytes;
 };
 
 auto &withheld = *new std::map<const Device *, std::vector<Write>>;
 bool ignores_flushes;
 
-const Device &owner_of(const void *at, size_t bytes)
+const Region &region_of(const void *at, size_t bytes)
 {
     const Region *region = find_region(address(at));
     if (settings().rdma == Rdma::none || !region || !region->is_allocated_on_device() ||
         !region->holds(address(at), bytes))
         die("a network card cannot reach %zu bytes at %p", bytes, at);
-    return *region->owner;
+    return *region;
 }
 
 } // namespace
@@ -37,16 +37,19 @@ CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget target,
         require(target == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX);
         require(settings().rdma == Rdma::flushed, CUDA_ERROR_NOT_SUPPORTED);
         tally(simgpuRdmaFlushes, 1);
-        for (const Write &write : std::exchange(withheld[&device], {}))
-            if (!ignores_flushes)
+        for (const Write &write : std::exchange(withheld[&device], {})) {
+            /* A write to memory that has been freed since must not land in its successor. */
+            const Region *region = find_region(write.to);
+            if (!ignores_flushes && region && region->id == write.region_id)
                 copy_bytes(write.to, address(write.bytes.data()), write.bytes.size());
+        }
     });
 }
 
 void simgpuRdmaRead(void *to, const void *from, size_t bytes)
 {
     call([&] {
-        owner_of(from, bytes);
+        region_of(from, bytes);
         copy_bytes(address(to), address(from), bytes);
     });
 }
@@ -54,12 +57,12 @@ void simgpuRdmaRead(void *to, const void *from, size_t bytes)
 void simgpuRdmaWrite(void *to, const void *from, size_t bytes)
 {
     call([&] {
-        const Device &device = owner_of(to, bytes);
+        const Region &region = region_of(to, bytes);
         const char *first = static_cast<const char *>(from);
         if (settings().rdma == Rdma::ordered)
             copy_bytes(address(to), address(from), bytes);
         else
-            withheld[&device].push_back({address(to), {first, first + bytes}});
+            withheld[region.owner].push_back({address(to), region.id, {first, first + bytes}});
     });
 }
 
