@@ -52,10 +52,13 @@ def test_a_recipe_gives_gloos_result(name, tmp_path):
     program, command = RECIPES[name]
     assert "rlx" not in program
     (tmp_path / name).write_text(program)
-    gloo = run_command(command.replace("RLX_REPLACE_GLOO=1", "RLX_REPLACE_GLOO=0"), tmp_path)
+    on_gloo = command.replace("RLX_REPLACE_GLOO=1", "RLX_REPLACE_GLOO=0").strip()
+    # Gloo aborts if its thread frees a tensor while Python exits, so only its result counts.
+    gloo = run_command(f"{on_gloo} || true", tmp_path)
     ours = run_command(command, tmp_path)
 
     assert (gloo.count("RLX_REPLACE_GLOO"), ours.count("RLX_REPLACE_GLOO")) == (0, 1), ours
+    assert "result: " in gloo, gloo
     [result] = re.findall("result: .*", gloo)
     assert re.findall("result: .*", ours) == [result]
     assert "nan" not in result

@@ -22,6 +22,9 @@ from programs import BUILD, OPEN_MPI, Result, run
 
 BESIDE_MPI = [["init", "join", "finalize", "join"], ["join", "init", "join", "finalize"]]
 
+# Both mpirun and its child set the child's process group. mpirun warns if it comes after the exec.
+LATE_SETPGID = re.compile(r"^\S+ plm:[rs]sh: Warning: setpgid\S+ failed in parent .*\n", re.M)
+
 
 @functools.cache
 def has_open_mpi() -> bool:
@@ -35,7 +38,8 @@ class OpenMpiTest(JobTest):
         return run(["mpirun", "-np", "2", *command], {**OPEN_MPI, **variables})
 
     def across_nodes(self, *command: object) -> Result:
-        return on_two_nodes('cluster_mpirun 2,1 eth0 "$@"', *command)
+        result = on_two_nodes('cluster_mpirun 2,1 eth0 "$@"', *command)
+        return result._replace(err=LATE_SETPGID.sub("", result.err))
 
     def test_one_node_opens_no_port(self) -> None:
         self.joined(self.mpirun(PROBE, "closed", "closed", "_exit"), 0, 1)
