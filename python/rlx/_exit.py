@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 import warnings
+import weakref
 from typing import Protocol
 
 from . import _core
@@ -27,6 +28,7 @@ class Abortable(Closable, Protocol):
 
 
 _open: dict[int, Abortable] = {}
+_unjoined: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def remember(item: Abortable) -> None:
@@ -35,6 +37,11 @@ def remember(item: Abortable) -> None:
 
 def forget(item: Abortable) -> None:
     _open.pop(id(item), None)
+
+
+def join_last(thread: threading.Thread) -> None:
+    """For a daemon that ends once all is closed. Inside C++, it would abort an exiting Python."""
+    _unjoined.add(thread)
 
 
 def close_or_warn(item: Closable) -> None:
@@ -51,6 +58,9 @@ def _close_all(has_failed: bool) -> None:
             item.abort()
     for item in items:
         close_or_warn(item)
+    for thread in threading.enumerate():
+        if thread in _unjoined:
+            thread.join()
 
 
 @atexit.register

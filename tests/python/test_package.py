@@ -106,6 +106,36 @@ for crash in False, True:
 """
 
 
+# Rank 0 exits while a callback is running on a thread that closing the group does not join.
+CALLBACK_AT_EXIT = """
+import os, sys, threading, time, torch, torch.distributed as dist
+how, store = sys.argv[1:]
+child = os.fork()
+dist.init_process_group("rlx", f"file://{store}", rank=int(not child), world_size=2)
+x, began = torch.ones(1), threading.Event()
+def slow(_):
+    began.set()
+    for _ in range(50):
+        time.sleep(0.01)
+    os.write(1, b"ended")
+def receive(_):
+    dist.irecv(x, 1).get_future().then(slow)
+    began.wait()
+def destroy(future):
+    dist.destroy_process_group()
+    slow(future)
+if child:
+    dist.all_reduce(x, async_op=True).get_future().then(globals()[how])
+    began.wait()
+else:
+    time.sleep(0.3)
+    dist.all_reduce(x)
+    if how == "receive":
+        time.sleep(0.3)
+        dist.send(x, 0)
+"""
+
+
 def free_port():
     """It stays bound, and not listening, so that the job can have it and nobody else gets it."""
     reserved = socket.socket()
@@ -189,6 +219,12 @@ def test_importing_torch_loads_nothing_and_exits_are_clean(tmp_path):
     assert "rank 0" in aborted and "aborted" in aborted
     assert codes == "[1, 0]"
     assert done.stderr.count("Traceback") == 1, done.stderr
+
+
+@pytest.mark.parametrize("how", ["receive", "destroy"])
+def test_an_exit_waits_for_a_running_callback(how, tmp_path):
+    done = run(sys.executable, "-c", CALLBACK_AT_EXIT, how, tmp_path / "store")
+    assert done.stdout == "ended", done.stderr
 
 
 def test_the_hardware_checks_pass_on_the_cpu():

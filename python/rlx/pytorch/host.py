@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from .. import _exit
 from .._communicator import Communicator
 from .._core import Operation, OperationQueue, learn_pytorch
 from .._errors import Result
@@ -176,6 +177,7 @@ class Host:
                     work.wait()
             self.write_outputs()
         self.queue.finish()
+        _exit.join_last(self._thread)  # A callback that closes the group cannot join it.
         self.is_closed = True
         try:
             self.queue.close()
@@ -398,7 +400,9 @@ class MessageWork(HostWork):
                 self._operation.wait(math.inf)
             self._complete()
 
-        threading.Thread(target=complete, name="rlx-message", daemon=True).start()
+        thread = threading.Thread(target=complete, name="rlx-message", daemon=True)
+        thread.start()
+        _exit.join_last(thread)
 
     def make_future(self) -> Future[Any]:
         if self._operation is not None:
