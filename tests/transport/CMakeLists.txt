@@ -7,4 +7,6 @@ rlx_add_test(transport.fuzz LABELS heavy long
 # Making communicators, through the public API. The manual gives users the name `life`.
 rlx_claim(sources bootstrap/*_test.cc launch/*_test.cc)
 rlx_add_gtest(init_test SOURCES ${sources} LIBRARIES rlx)
-rlx_discover_tests(life COMMAND init_test)
+# The test for leaks reads malloc's figures, which count the blocks in glibc's caches as in use.
+rlx_discover_tests(life COMMAND init_test
+                   ENV GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.pthread.stack_cache_size=0)
